@@ -1,0 +1,296 @@
+// The order of the work, for all three entries. Compiled once per instruction set.
+//
+// For each panel: scan its tiles, settle its rows, then turn each tile into its gradient and pull
+// both towers' gradients from it. Every sum has a fixed order for a given number of threads.
+#include "operands.h"
+#include "tile.h"
+
+namespace fps::FPS_ISA {
+
+template <class Format>
+class Run {
+  using T = typename Format::Word;
+  static constexpr int L = kLanes<T>;
+
+ public:
+  Run(const Job& job, Arena& arena)
+      : job_(job),
+        plan_(make_plan<T>(job)),
+        operands_(job, plan_, arena),
+        rows_(job.m, plan_.splits, arena),
+        cols_(job.columns, plan_.groups, arena),
+        scale_(*static_cast<const T*>(job.scale)) {
+    const Index height = plan_.panel / kTileQueries, docs = round_up(job.n, kDocAlign);
+    pos_ = job.entry == Entry::kScores ? static_cast<T*>(job.pos) : arena.take<T>(job.m);
+    g_pos_ = arena.take<T>(job.m);
+    slots_ = arena.take<Slot>(plan_.slots());
+    for (int index = 0; index < plan_.slots(); ++index) {
+      Slot slot{index, index / plan_.splits, index % plan_.splits};
+      slot.docs = share({0, job.n}, slot.split, plan_.splits, kDocAlign);
+      slot.tile = arena.take<T>(plan_.tile_size);
+      slot.spare = arena.take<T>(operands_.spare_size());
+      slot.kept = arena.take<T>(plan_.keep ? height * plan_.slot_tiles * plan_.tile_size : 0);
+      slot.query_pull =
+          arena.take<T>(plan_.query_side ? height * operands_.width * plan_.stride : 0);
+      if (slot.split == 0) {
+        const bool in_place = slot.group == 0 && operands_.width == job.d;
+        slot.doc_pull = in_place || !plan_.doc_side ? static_cast<T*>(job.d_doc)
+                                                    : arena.take<T>(job.n * operands_.width);
+        slot.bias_pull = arena.take<T>(job.d_bias ? docs : 0);
+      }
+      if (arena.is_real()) slots_[index] = slot;
+    }
+  }
+
+  void run() {
+    // Asking OpenMP for fewer threads than torch does would make it stop and restart the others.
+#pragma omp parallel num_threads(job_.threads) if (plan_.slots() > 1)
+    {
+      const FlushDenormals flush;
+      each_slot([&](Slot& slot) { prepare(slot); });
+      if (job_.entry == Entry::kGradients)
+        each_slot([&](Slot& slot) { take_upstream(slot); });
+      else
+        round(true, plan_.one_round);
+      if (plan_.backward && !plan_.one_round) round(false, true);
+      if (plan_.doc_side || job_.d_bias) each_slot([&](Slot& slot) { finish_docs(slot); });
+    }
+    double loss = 0, d_scale = 0;
+    for (int index = 0; index < plan_.slots(); ++index)
+      loss += slots_[index].loss, d_scale += slots_[index].d_scale;
+    if (job_.loss) *static_cast<T*>(job_.loss) = loss;
+    if (job_.d_scale) *static_cast<T*>(job_.d_scale) = d_scale;
+  }
+
+ private:
+  struct alignas(64) Slot {
+    int index, group, split;
+    Range docs = {};
+    T *tile = nullptr, *spare = nullptr, *kept = nullptr;
+    T* query_pull = nullptr;                      // [tile of the panel, k, query]
+    T *doc_pull = nullptr, *bias_pull = nullptr;  // [doc, k] and [doc], on a group's first slot
+    double loss = 0, d_scale = 0;
+  };
+
+  // Ends with a barrier. Results do not depend on how many threads OpenMP really gave.
+  template <class Work>
+  void each_slot(Work work) {
+#pragma omp for schedule(static, 1)
+    for (int index = 0; index < plan_.slots(); ++index) work(slots_[index]);
+  }
+
+  const Slot& leader(int group) const { return slots_[group * plan_.splits]; }
+  Range part(const Slot& slot, Index count, Index align = 1) const {
+    return share({0, count}, slot.index, plan_.slots(), align);
+  }
+  bool keeps_exp() const { return plan_.keep && !job_.columns; }
+
+  void round(bool scan, bool backward) {
+    const Index step = plan_.panel * plan_.groups;
+    for (Index first = 0; first < job_.m; first += step) {
+      const auto panel = [&](const Slot& slot) {
+        const Index begin = first + slot.group * plan_.panel;
+        return Range{begin, min(begin + plan_.panel, job_.m)};
+      };
+      if (scan) {
+        each_slot([&](Slot& slot) { scan_panel(slot, panel(slot)); });
+        each_slot(
+            [&](Slot& slot) { settle_rows(slot, share(panel(slot), slot.split, plan_.splits)); });
+        if (job_.columns && first + step >= job_.m)
+          each_slot([&](Slot& slot) { settle_columns(slot); });
+      }
+      if (backward) {
+        each_slot([&](Slot& slot) { pull_panel(slot, panel(slot), first > 0); });
+        if (plan_.query_side) each_slot([&](Slot& slot) { finish_queries(slot, panel(slot)); });
+      }
+    }
+  }
+
+  void prepare(Slot& slot) {
+    const Range queries = part(slot, job_.m, L);
+    for (Index i = queries.begin; i < queries.end; i += L) operands_.pack_queries(i, slot.spare);
+    operands_.pack_docs(part(slot, job_.n, kDocAlign), slot.spare);
+    fill<T>(pos_ + queries.begin, queries.size(), 0);
+    fill<T>(g_pos_ + queries.begin, queries.size(), 0);
+    rows_.reset(slot.index, plan_.slots());
+    cols_.reset(slot.index, plan_.slots());
+    if (job_.d_bias)
+      fill<T>(leader(slot.group).bias_pull + slot.docs.begin, round_up(slot.docs.size(), L), 0);
+  }
+
+  // visit(queries, docs, where that tile is kept). Docs are outermost: they are the larger stream.
+  template <class Visit>
+  void each_tile(const Slot& slot, Range panel, Visit visit) const {
+    T* kept = slot.kept;
+    for (Index j = slot.docs.begin; j < slot.docs.end; j += kTileDocs)
+      for (Index i = panel.begin; i < panel.end; i += kTileQueries) {
+        visit(Range{i, min(i + kTileQueries, panel.end)},
+              Range{j, min(j + kTileDocs, slot.docs.end)}, kept);
+        if (plan_.keep) kept += plan_.tile_size;
+      }
+  }
+
+  Tile<T> tile_at(Range queries, Range docs, T* values) const {
+    return {job_, queries, docs, values, plan_.stride, operands_.query_factor, operands_.doc_norm};
+  }
+
+  void scan_panel(Slot& slot, Range panel) {
+    each_tile(slot, panel, [&](Range queries, Range docs, T* kept) {
+      const Tile<T> tile = tile_at(queries, docs, plan_.keep ? kept : slot.tile);
+      operands_.dots(queries, docs, tile.values);
+      tile.make_logits(pos_);
+      tile.sum_columns(cols_.part_shift(slot.group), cols_.part_total(slot.group));
+      T *shifts = rows_.part_shift(slot.split), *totals = rows_.part_total(slot.split);
+      if (keeps_exp())
+        tile.template sum_rows<true>(shifts, totals);
+      else
+        tile.template sum_rows<false>(shifts, totals);
+    });
+  }
+
+  double weight(Index i) const {
+    return job_.factor * (job_.weights ? static_cast<const T*>(job_.weights)[i] : 1);
+  }
+
+  void settle_rows(Slot& slot, Range queries) {
+    const T* outside = static_cast<const T*>(job_.outside);
+    for (Index i = queries.begin; i < queries.end; ++i) {
+      ExpSum sum = rows_.merged(i);
+      if (job_.entry == Entry::kScores) {
+        static_cast<T*>(job_.neg)[i] = sum.log_minus(0);
+        continue;
+      }
+      if (outside) sum.add(outside[i], 1);
+      slot.loss += rows_.set_loss(i, sum, pos_[i], weight(i), g_pos_[i]);
+      if (job_.d_outside)
+        static_cast<T*>(job_.d_outside)[i] =
+            weight(i) == 0 ? 0 : rows_.coefficient[i] * __builtin_exp(outside[i] - sum.shift);
+    }
+  }
+
+  void settle_columns(Slot& slot) {
+    const Range docs = part(slot, job_.columns);
+    for (Index j = docs.begin; j < docs.end; ++j) {
+      if (job_.entry == Entry::kScores)
+        static_cast<T*>(job_.col_neg)[j] = cols_.merged(j).log_minus(0);
+      else
+        slot.loss += cols_.set_loss(j, cols_.merged(j), pos_[j], weight(j), g_pos_[j]);
+    }
+  }
+
+  void take_upstream(Slot& slot) {
+    const auto at = [](const void* vector, Index i) { return static_cast<const T*>(vector)[i]; };
+    const Range queries = part(slot, job_.m), docs = part(slot, job_.columns);
+    for (Index i = queries.begin; i < queries.end; ++i) {
+      rows_.set_upstream(i, at(job_.neg, i), at(job_.g_neg, i));
+      g_pos_[i] = at(job_.g_pos, i);
+    }
+    for (Index j = docs.begin; j < docs.end; ++j)
+      cols_.set_upstream(j, at(job_.col_neg, j), at(job_.g_col, j));
+  }
+
+  T* query_pull(const Slot& slot, Index offset) const {
+    return slot.query_pull + offset / kTileQueries * operands_.width * plan_.stride +
+           offset % kTileQueries;
+  }
+
+  void pull_panel(Slot& slot, Range panel, bool docs_started) {
+    const Slot& group = leader(slot.group);
+    each_tile(slot, panel, [&](Range queries, Range docs, const T* kept) {
+      const Tile<T> tile = tile_at(queries, docs, slot.tile);
+      if (!plan_.keep) {
+        operands_.dots(queries, docs, tile.values);
+        tile.make_logits(nullptr);
+      }
+      if (keeps_exp())
+        tile.gradient_from_exp(kept, rows_);
+      else
+        tile.gradient_from_logits(plan_.keep ? kept : tile.values, rows_, cols_);
+      tile.place_positives(g_pos_);
+      if (job_.d_bias) tile.sum_gradient(group.bias_pull);
+      if (plan_.query_side)
+        operands_.pull_queries(queries, docs, tile.values,
+                               query_pull(slot, queries.begin - panel.begin),
+                               docs.begin > slot.docs.begin, slot.spare);
+      if (plan_.doc_side)
+        operands_.pull_docs(queries, docs, tile.values,
+                            group.doc_pull + docs.begin * operands_.width,
+                            docs_started || queries.begin > panel.begin, slot.spare);
+    });
+  }
+
+  void finish_queries(Slot& slot, Range panel) {
+    const Slot* group = &leader(slot.group);
+    const Range own = share(panel, slot.split, plan_.splits, L);
+    const Index d = job_.d, stride = operands_.stride;
+    for (Index first = own.begin; first < own.end; first += L) {
+      T* merged = query_pull(group[0], first - panel.begin);
+      for (int split = 1; split < plan_.splits; ++split) {
+        const T* other = query_pull(group[split], first - panel.begin);
+        for (Index k = 0; k < d * plan_.stride; k += plan_.stride)
+          store(merged + k, load(merged + k) + load(other + k));
+      }
+      for (Index k = 0; k < d; k += L)
+        transpose(merged + k * plan_.stride, plan_.stride, slot.spare + k, stride);
+      for (Index i = first; i < min(first + L, own.end); ++i) {
+        const Norm<T> norm = operands_.query_norm[i];
+        slot.d_scale +=
+            finish_row(read_row(job_.query, i, d, slot.spare + L * stride),
+                       slot.spare + (i - first) * stride, leading_power(norm.inverse), norm.radial,
+                       scale_, d, job_.d_query ? static_cast<T*>(job_.d_query) + i * d : nullptr);
+      }
+    }
+  }
+
+  void finish_docs(Slot& slot) {
+    const Range docs = part(slot, job_.n, kDocAlign);
+    const Index d = job_.d, width = operands_.width;
+    for (Index j = docs.begin; j < docs.end; ++j) {
+      const Norm<T> norm = operands_.doc_norm[j];
+      if (job_.d_bias) {
+        T sum = 0;
+        for (int group = 0; group < plan_.groups; ++group) sum += leader(group).bias_pull[j];
+        static_cast<T*>(job_.d_bias)[j] = sum / norm.inverse;
+      }
+      if (!plan_.doc_side) continue;
+      T* merged = leader(0).doc_pull + j * width;
+      for (int group = 1; group < plan_.groups; ++group) {
+        const T* other = leader(group).doc_pull + j * width;
+        for (Index k = 0; k < width; k += L) store(merged + k, load(merged + k) + load(other + k));
+      }
+      const T along = finish_row(read_row(job_.doc, j, d, slot.spare), merged, T(1), norm.radial,
+                                 scale_, d, static_cast<T*>(job_.d_doc) + j * d);
+      if (!plan_.query_side) slot.d_scale += along;
+    }
+  }
+
+  const Job& job_;
+  const Plan plan_;
+  Operands<Format> operands_;
+  Direction<T> rows_, cols_;
+  const T scale_;
+  T *pos_, *g_pos_;
+  Slot* slots_;
+};
+
+template <class Format>
+std::size_t run_in(const Job& job, void* memory) {
+  Arena arena(memory);
+  Run<Format> run(job, arena);
+  if (arena.is_real()) run.run();
+  return arena.bytes();
+}
+
+std::size_t kernel(const Job& job, void* memory) {
+  if (job.query.dtype == DType::kFloat64 || job.doc.dtype == DType::kFloat64)
+    return run_in<Plain<double>>(job, memory);
+#if defined(__AVX512BF16__)
+  // Below this size, pairing costs what it saves.
+  if (job.query.dtype == DType::kBFloat16 && job.doc.dtype == DType::kBFloat16 &&
+      min(min(job.m, job.n), job.d) >= 32)
+    return run_in<BFloat16Pairs>(job, memory);
+#endif
+  return run_in<Plain<float>>(job, memory);
+}
+
+}  // namespace fps::FPS_ISA

@@ -1,0 +1,87 @@
+// One embedding at a time: reading it, its norm, and the backward of its normalization.
+#pragma once
+
+#include "gemm.h"
+
+namespace fps::FPS_ISA {
+
+FPS_INLINE float from_bfloat16(std::uint16_t bits) {
+  return bit_cast<float>(std::uint32_t(bits) << 16);
+}
+
+// Branch-free, so that it vectorizes, and right with denormals flushed.
+FPS_INLINE float from_float16(std::uint16_t bits) {
+  const std::uint32_t sign = std::uint32_t(bits & 0x8000) << 16;
+  const std::int32_t magnitude = bits & 0x7fff;
+  const std::uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  const std::uint32_t denormal = bit_cast<std::uint32_t>(float(magnitude) * 0x1p-24f);
+  const std::uint32_t is_denormal = -std::uint32_t(magnitude < 0x400);
+  return bit_cast<float>(sign | (denormal & is_denormal) | (normal & ~is_denormal));
+}
+
+template <class Stored, class T, class Convert>
+FPS_INLINE void convert_row(const Matrix& x, Index row, Index d, T* __restrict to,
+                            Convert convert) {
+  const Stored* from = static_cast<const Stored*>(x.data) + row * x.row_stride;
+  if (x.col_stride == 1)
+    for (Index k = 0; k < d; ++k) to[k] = convert(from[k]);
+  else
+    for (Index k = 0; k < d; ++k) to[k] = convert(from[k * x.col_stride]);
+}
+
+// Row `row` of x as contiguous T: in place if it is that already, else in `spare`.
+template <class T>
+const T* read_row(const Matrix& x, Index row, Index d, T* spare) {
+  if (x.dtype == Plain<T>::kDType && x.col_stride == 1)
+    return static_cast<const T*>(x.data) + row * x.row_stride;
+  const auto cast = [](auto value) { return T(value); };
+  switch (x.dtype) {
+    case DType::kFloat16:
+      convert_row<std::uint16_t>(x, row, d, spare, [](auto v) { return from_float16(v); });
+      break;
+    case DType::kBFloat16:
+      convert_row<std::uint16_t>(x, row, d, spare, [](auto v) { return from_bfloat16(v); });
+      break;
+    case DType::kFloat32:
+      convert_row<float>(x, row, d, spare, cast);
+      break;
+    case DType::kFloat64:
+      convert_row<double>(x, row, d, spare, cast);
+      break;
+  }
+  return spare;
+}
+
+// The unit row is x * inverse. `radial` is inverse again where the unit row's length is held at 1,
+// and 0 where it is not: without normalization, and below eps.
+template <class T>
+struct Norm {
+  T inverse, radial;
+};
+
+template <class T>
+FPS_INLINE Norm<T> measure(const Job& job, const T* x) {
+  if (!job.normalize) return {1, 0};
+  const double norm = __builtin_sqrt(dot(x, x, job.d));
+  if (norm < job.norm_eps) return {T(norm == 0 ? 1 : 1 / job.norm_eps), 0};
+  return {T(1 / norm), T(1 / norm)};
+}
+
+// The largest power of two up to x. Multiplying by it rounds nothing.
+template <class T>
+FPS_INLINE T leading_power(T x) {
+  return bit_cast<T>(bit_cast<Int<T>>(x) >> kMantissaBits<T> << kMantissaBits<T>);
+}
+
+// `pull * factor` is the gradient at the unit row, over scale and the norm. Writes the gradient at
+// x to `out` (null, or `pull` itself, is fine) and returns the row's part of the scale's gradient.
+template <class T>
+FPS_INLINE T finish_row(const T* x, const T* pull, T factor, T radial, T scale, Index d, T* out) {
+  const T along = dot(x, pull, d) * factor;
+  const T pull_scale = scale * factor, unit_scale = scale * along * radial;
+  if (out)
+    for (Index k = 0; k < d; ++k) out[k] = pull[k] * pull_scale - x[k] * radial * unit_scale;
+  return along;
+}
+
+}  // namespace fps::FPS_ISA

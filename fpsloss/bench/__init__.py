@@ -1,0 +1,1 @@
+"""Times the loss beside its peers, for `fpsloss bench`, the demo and benchmarks/."""

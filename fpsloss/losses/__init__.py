@@ -1,0 +1,1 @@
+"""The public losses: their meaning, validation and reduction."""

@@ -1,0 +1,202 @@
+"""The contract's two entries as torch.library ops, under autograd functions.
+
+An op takes a `Problem` field by field, then the backend's name and `Needs` as bits, then its own
+tensors. It returns a list of just the tensors that were needed.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fpsloss import backends
+from fpsloss.backends.contract import Gradients, Needs, Problem, Reduction, Scores
+
+_PROBLEM = (
+    "Tensor query, Tensor doc, Tensor scale, Tensor? bias, Tensor? targets, "
+    "Tensor? row_doc_ids, Tensor? col_doc_ids, Tensor? row_query_ids, Tensor? col_query_ids, "
+    "bool normalize, SymInt columns, ScalarType? autocast, str backend, int needs"
+)
+_FIELDS = len(Problem._fields)
+_TENSOR_FIELDS = Problem._fields.index("normalize")
+_DIFFERENTIABLE_FIELDS = Problem._fields.index("targets")
+_NEEDS = [Needs(*(bool(bits >> k & 1) for k in range(5))) for bits in range(32)]
+
+
+def _needs_bits(problem: Problem, outside: Tensor | None = None) -> int:
+    bits = 0
+    if torch.is_grad_enabled():
+        for k, tensor in enumerate((*problem[:_DIFFERENTIABLE_FIELDS], outside)):
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                bits |= 1 << k
+    return bits
+
+
+def _parse(args: Sequence[Any]) -> tuple[Problem, str, Needs, Sequence[Any]]:
+    args = [*args[:2], *[x.contiguous() if isinstance(x, Tensor) else x for x in args[2:]]]
+    return Problem(*args[:_FIELDS]), args[_FIELDS], _NEEDS[args[_FIELDS + 1]], args[_FIELDS + 2 :]
+
+
+def _needed(gradients: Gradients, needs: Needs) -> list[Tensor]:
+    return [g for g, need in zip(gradients, needs, strict=True) if need and g is not None]
+
+
+def _spread(needed: Iterable[Tensor], bits: int) -> list[Tensor | None]:
+    """The inverse of `_needed`."""
+    rest = list(needed)
+    return [rest.pop(0) if bits >> k & 1 else None for k in range(len(Needs._fields))]
+
+
+def _new_carry(problem: Problem, name: str, needs: Needs) -> list[Tensor]:
+    carries = backends.select(name, problem.query.device).carries(problem, needs)
+    return [problem.empty(*problem.query.shape)] if carries else []
+
+
+def _scores(*args: Any) -> list[Tensor]:
+    problem, name, needs, _ = _parse(args)
+    carry = _new_carry(problem, name, needs)
+    backend = backends.select(name, problem.query.device)
+    return [*backend.scores(problem, carry[0] if carry else None), *carry]
+
+
+def _fake_scores(*args: Any) -> list[Tensor]:
+    problem, name, needs, _ = _parse(args)
+    return [*Scores.empty(problem), *_new_carry(problem, name, needs)]
+
+
+def _gradients(*args: Any) -> list[Tensor]:
+    problem, name, needs, own = _parse(args)
+    backend = backends.select(name, problem.query.device)
+    upstream, scores, carry = Scores(*own[:3]), Scores(*own[3:6]), own[6]
+    return _needed(backend.gradients(problem, scores, carry, upstream, needs), needs)
+
+
+def _fake_gradients(*args: Any) -> list[Tensor]:
+    problem, _, needs, _ = _parse(args)
+    return _needed(Gradients.empty(problem, needs), needs)
+
+
+def _reduced(*args: Any) -> list[Tensor]:
+    problem, name, needs, own = _parse(args)
+    backend = backends.select(name, problem.query.device)
+    loss, gradients = backend.reduced(problem, Reduction(*own), needs)
+    return [loss, *_needed(gradients, needs)]
+
+
+def _fake_reduced(*args: Any) -> list[Tensor]:
+    return [_parse(args)[0].empty(), *_fake_gradients(*args)]
+
+
+_library = torch.library.Library("fpsloss", "DEF")
+for _name, _own, _real, _fake in [
+    ("scores", "", _scores, _fake_scores),
+    (
+        "gradients",
+        ", Tensor g_pos, Tensor g_neg, Tensor g_col, "
+        "Tensor pos, Tensor neg, Tensor col_neg, Tensor? carry",
+        _gradients,
+        _fake_gradients,
+    ),
+    ("reduced", ", Tensor? weights, Tensor? outside, bool mean", _reduced, _fake_reduced),
+]:
+    _library.define(f"{_name}({_PROBLEM}{_own}) -> Tensor[]")
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fpsloss::{_name}", _fake, lib=_library)
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Ties a gradient to what it depends on, so that differentiating it raises.
+
+    torch's `once_differentiable` would leave it a constant, and a gradient penalty silently zero.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "fpsloss has no second derivative: received a backward pass through a gradient "
+            "that was taken with create_graph=True"
+        )
+
+
+def _first_order(gradients: list[Tensor], sources: Sequence[Tensor | None]) -> list[Tensor]:
+    if not torch.is_grad_enabled():
+        return gradients
+    return [_FirstOrderOnly.apply(g, *sources) for g in gradients]
+
+
+class _General(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, needs: int, *problem: Any) -> tuple[Tensor, ...]:
+        outputs = torch.ops.fpsloss.scores.default(*problem, backend, needs)
+        carry = outputs[3] if len(outputs) > 3 else None
+        ctx.options = (*problem[_TENSOR_FIELDS:], backend, needs)
+        ctx.save_for_backward(*problem[:_TENSOR_FIELDS], *outputs[:3], carry)
+        return tuple(outputs[:3])
+
+    @staticmethod
+    def backward(ctx: Any, g_pos: Tensor, g_neg: Tensor, g_col: Tensor) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        inputs, upstream = saved[:_TENSOR_FIELDS], (g_pos, g_neg, g_col)
+        with torch.no_grad():
+            needed = torch.ops.fpsloss.gradients.default(
+                *inputs, *ctx.options, *upstream, *saved[_TENSOR_FIELDS:]
+            )
+        # Autograd rounds each gradient to its input's dtype.
+        gradients = _spread(_first_order(needed, (*inputs, *upstream)), ctx.options[-1])
+        return None, None, *gradients[:-1], *[None] * (_FIELDS - _DIFFERENTIABLE_FIELDS)
+
+
+class _Reduced(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        needs: int,
+        weights: Tensor | None,
+        mean: bool,
+        outside: Tensor | None,
+        *problem: Any,
+    ) -> Tensor:
+        outputs: list[Tensor] = torch.ops.fpsloss.reduced.default(
+            *problem, backend, needs, weights, outside, mean
+        )
+        inputs = (*problem[:_DIFFERENTIABLE_FIELDS], outside)
+        ctx.needs = needs
+        ctx.save_for_backward(*[x for k, x in enumerate(inputs) if needs >> k & 1], *outputs[1:])
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        inputs, needed = saved[: len(saved) // 2], saved[len(saved) // 2 :]
+        # Scale first and round second, or an fp16 gradient underflows before its loss scale acts.
+        factor = upstream.detach()
+        scaled = [(g * factor).to(x.dtype) for g, x in zip(needed, inputs, strict=True)]
+        *gradients, d_outside = _spread(_first_order(scaled, (*inputs, upstream)), ctx.needs)
+        unused = [None] * (_FIELDS - _DIFFERENTIABLE_FIELDS)
+        return None, None, None, None, d_outside, *gradients, *unused
+
+
+def _distinct(problem: Problem) -> Sequence[Any]:
+    """Dynamo refuses one tensor passed twice to an autograd function."""
+    if not torch.compiler.is_compiling():
+        return problem
+    return [x.view_as(x) if isinstance(x, Tensor) else x for x in problem]
+
+
+def scores(problem: Problem, backend: str) -> Scores:
+    """The general entry: differentiable scores, for any loss built from them."""
+    return Scores(*_General.apply(backend, _needs_bits(problem), *_distinct(problem)))
+
+
+def reduced(problem: Problem, reduction: Reduction, backend: str) -> Tensor:
+    """The reduced entry, which saves a pass. Its weights have no gradient."""
+    weights, outside, mean = reduction
+    needs = _needs_bits(problem, outside)
+    loss: Tensor = _Reduced.apply(backend, needs, weights, mean, outside, *_distinct(problem))
+    return loss
