@@ -5,10 +5,18 @@ from typing import NamedTuple
 
 import torch
 
-from fpsloss.backends.triton.formats import Format
-
-ROW_ALIGN = 256  # operands are padded to this, which every tile divides, so loads need no mask
+ROW_ALIGN = 128  # operands are padded to this, which every tile divides, so loads need no mask
 RESCALE_ROWS = 32
+
+
+class Format(NamedTuple):
+    """How rows and probability tiles are held."""
+
+    dtype: torch.dtype
+    planes: int  # an fp32 number is the sum of this many halves, each the rest of those before
+    width: int  # D, padded with zeros
+    stream: bool  # the strategy: stream, or panel
+    tf32: bool = False  # whether fp32 operands, which only the panel has, may be rounded to TF32
 
 
 class Card(NamedTuple):
@@ -38,12 +46,93 @@ class Config(NamedTuple):
     depth: int = 0  # of one step along D, in the panel's GEMM
 
 
+# Each entry is (light, heavy): masks and a second term hold more registers, so they get smaller
+# tiles. tests/test_triton_compile.py holds every entry to its cards' shared memory with no spill.
+# They were chosen from the compiler's reports, and have not been timed on a GPU.
+Pair = tuple[tuple[int, ...], tuple[int, ...]]
+
+# family -> (planes, width) -> own rows, other rows, warps, stages. Width 32 shares 64's entry.
+SWEEP: dict[str, dict[tuple[int, int], Pair]] = {
+    "h100": {
+        (1, 64): ((128, 128, 8, 3), (128, 64, 8, 3)),
+        (1, 128): ((128, 128, 8, 3), (128, 64, 8, 3)),
+        (1, 256): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3)),
+        (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (3, 64): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (3, 128): ((128, 32, 8, 3), (128, 32, 8, 3)),
+    },
+    "b200": {
+        (1, 64): ((128, 128, 8, 3), (128, 64, 8, 3)),
+        (1, 128): ((128, 128, 8, 3), (128, 64, 8, 3)),
+        (1, 256): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3)),
+        (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (3, 64): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (3, 128): ((128, 32, 8, 3), (128, 32, 8, 3)),
+    },
+    "a100": {
+        (1, 64): ((128, 64, 4, 3), (64, 64, 4, 3)),
+        (1, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (1, 256): ((64, 32, 4, 3), (64, 16, 4, 3)),
+        (2, 64): ((64, 64, 4, 3), (64, 32, 4, 3)),
+        (2, 128): ((64, 32, 4, 3), (64, 16, 4, 3)),
+        (3, 64): ((64, 32, 4, 3), (64, 32, 4, 3)),
+        (3, 128): ((64, 16, 4, 3), (64, 16, 4, 3)),
+    },
+    "rtx": {
+        (1, 64): ((128, 64, 4, 3), (64, 64, 4, 3)),
+        (1, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (1, 256): ((64, 32, 4, 3), (64, 16, 4, 3)),
+        (2, 64): ((64, 64, 4, 3), (64, 32, 4, 3)),
+        (2, 128): ((64, 32, 4, 3), (64, 16, 4, 3)),
+        (3, 64): ((64, 32, 4, 3), (64, 32, 4, 3)),
+        (3, 128): ((64, 16, 4, 3), (64, 16, 4, 3)),
+    },
+}
+
+# family -> bytes in an operand -> rows, columns, warps, stages, depth.
+PANEL: dict[str, dict[int, Pair]] = {
+    "h100": {
+        2: ((128, 128, 8, 3, 64), (128, 128, 8, 3, 64)),
+        4: ((128, 128, 8, 3, 32), (128, 64, 8, 3, 32)),
+    },
+    "b200": {
+        2: ((128, 128, 8, 3, 64), (128, 128, 8, 3, 64)),
+        4: ((128, 128, 8, 3, 32), (128, 64, 8, 3, 32)),
+    },
+    "a100": {
+        2: ((128, 128, 8, 3, 64), (128, 64, 8, 3, 64)),
+        4: ((128, 64, 8, 3, 32), (128, 64, 8, 3, 32)),
+    },
+    "rtx": {
+        2: ((128, 128, 8, 3, 32), (128, 64, 8, 3, 64)),
+        4: ((128, 64, 8, 3, 32), (128, 64, 8, 3, 32)),
+    },
+}
+
+# fp64 is there for gradient checks, so one small config serves every card.
+SWEEP_FP64 = Config(32, 16, 4, 2)
+PANEL_FP64 = Config(32, 32, 4, 2, 16)
+
+
+def streams(device: torch.device, fmt: Format) -> bool:
+    """Whether the card's registers hold a sweep in this format."""
+    if fmt.dtype == torch.float64:
+        return fmt.width == 32
+    return (fmt.planes, max(fmt.width, 64)) in SWEEP[card(device).family]
+
+
 def sweep_config(device: torch.device, fmt: Format, heavy: bool) -> Config:
-    return Config(128, 64, 8, 2) if fmt.dtype != torch.float64 else Config(32, 32, 4, 1)
+    if fmt.dtype == torch.float64:
+        return SWEEP_FP64
+    return Config(*SWEEP[card(device).family][fmt.planes, max(fmt.width, 64)][heavy])
 
 
 def panel_config(device: torch.device, fmt: Format, heavy: bool) -> Config:
-    return Config(128, 128, 8, 3, 64)
+    if fmt.dtype == torch.float64:
+        return PANEL_FP64
+    return Config(*PANEL[card(device).family][fmt.dtype.itemsize][heavy])
 
 
 def row_tile(fmt: Format) -> tuple[int, int]:

@@ -124,7 +124,7 @@ def plane_dot(a: tl.tuple, b: tl.tuple, acc: tl.tensor, PLANES: tl.constexpr) ->
 def load_targets(targets: tl.tensor, queries: tl.tensor, m: tl.int32, n: tl.int32) -> tl.tensor:
     """Each query's positive, or -1 if it has none among the docs."""
     if targets is None:
-        target = queries
+        target = tl.where((queries < m) & (queries < n), queries, -1)
     else:
-        target = tl.load(targets + queries, queries < m, -1)
-    return tl.where((queries < m) & (target >= 0) & (target < n), target, -1).to(tl.int32)
+        target = tl.load(targets + queries)
+    return target

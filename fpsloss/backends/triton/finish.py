@@ -31,7 +31,8 @@ class Pull(NamedTuple):
 
 class _Side(NamedTuple):
     x: Tensor
-    strides: tuple[int, ...]
+    row_stride: int  # Triton 3.6 cannot pass on a tuple within a tuple
+    col_stride: int
     norms: Tensor | None
     gradient: Tensor | None  # the outputs
     d_scale: Tensor | None  # by row
@@ -95,7 +96,7 @@ def _finish_rows(
         tl.store(side.d_bias + rows, d_bias * factor, live)
 
     if side.gradient is not None or side.d_scale is not None:
-        partners = other_operand, partner, g_pos
+        partners, strides = (other_operand, partner, g_pos), (side.row_stride, side.col_stride)
         factor *= 1.0 / GAIN
         inverse = tl.full(rows.shape, 1.0, scale.dtype)
         if side.norms is not None:
@@ -108,7 +109,7 @@ def _finish_rows(
         for first in range(0, WIDTH, CHUNK):
             k = first + tl.arange(0, CHUNK)
             g = _load_pull(pull, partners, rows, k, count, splits, D, WIDTH, PLANES) * factor
-            unit = load_rows(side.x, side.strides, rows, k, count, D).to(g.dtype) * inverse[:, None]
+            unit = load_rows(side.x, strides, rows, k, count, D).to(g.dtype) * inverse[:, None]
             products += g * unit
         along = tl.sum(products, 1)
         if side.d_scale is not None:
@@ -122,7 +123,7 @@ def _finish_rows(
                         _load_pull(pull, partners, rows, k, count, splits, D, WIDTH, PLANES)
                         * factor
                     )
-                    unit = load_rows(side.x, side.strides, rows, k, count, D).to(g.dtype)
+                    unit = load_rows(side.x, strides, rows, k, count, D).to(g.dtype)
                     unit *= inverse[:, None]
                 out = g
                 if side.norms is not None:
@@ -216,8 +217,8 @@ def finish(
     splits = [0 if pull.sums is None else pull.sums.shape[1] for pull in (query, doc)]
     _finish[(query_blocks + doc_blocks,)](
         inputs,
-        *(_Side(p.query, p.query.stride(), norms[0], out.query, by_query, None), query),
-        *(_Side(p.doc, p.doc.stride(), norms[1], out.doc, by_doc, out.bias), doc),
+        *(_Side(p.query, *p.query.stride(), norms[0], out.query, by_query, None), query),
+        *(_Side(p.doc, *p.doc.stride(), norms[1], out.doc, by_doc, out.bias), doc),
         *(bound, m, n, query_blocks, *splits),
         *(p.query.shape[1], fmt.width, fmt.planes, gain, rows, chunk),
     )

@@ -1,29 +1,19 @@
 """How a problem's rows and probability tiles are held on the tensor cores."""
 
-from typing import NamedTuple
-
 import torch
 
 from fpsloss.backends.contract import Problem
+from fpsloss.backends.triton.config import Format, streams
 
 _HALVES = (torch.float16, torch.bfloat16)
-_STREAM_WIDTH = {1: 256, 2: 128, 3: 128}  # by planes: the widest accumulator that fits registers
-_STREAM_WIDTH_FP64 = 32
-
-
-class Format(NamedTuple):
-    dtype: torch.dtype
-    planes: int  # an fp32 number is the sum of this many halves, each the rest of those before
-    width: int  # D, padded with zeros
-    stream: bool  # the strategy: stream, or panel
-    tf32: bool = False  # whether fp32 operands, which only the panel has, may be rounded to TF32
 
 
 def choose_format(problem: Problem) -> Format:
     dtype, planes = _operand(problem)
     d = problem.query.shape[1]
-    if d <= (_STREAM_WIDTH_FP64 if dtype == torch.float64 else _STREAM_WIDTH[planes]):
-        return Format(dtype, planes, max(32, 1 << (d - 1).bit_length()), stream=True)
+    stream = Format(dtype, planes, max(32, 1 << (d - 1).bit_length()), stream=True)
+    if streams(problem.query.device, stream):
+        return stream
     # Vendor GEMMs take no planes, and follow torch's fp32 precision by themselves.
     dtype = dtype if planes == 1 else torch.float32
     return Format(dtype, 1, -(-d // 64) * 64, stream=False, tf32=_allows_tf32())

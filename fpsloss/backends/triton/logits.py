@@ -33,15 +33,15 @@ def is_positive(
 
 @triton.jit
 def _equal_ids(
-    ids: tl.tuple,
+    row_ids: tl.tensor,
+    col_ids: tl.tensor,
     queries: tl.tensor,
     docs: tl.tensor,
-    m: tl.int32,
     count: tl.int32,
     DOC_SIDE: tl.constexpr,
 ) -> tl.tensor:
-    rows = by_query(tl.load(ids[0] + queries, queries < m, 0), DOC_SIDE)
-    cols = by_doc(tl.load(ids[1] + docs, docs < count, 0), DOC_SIDE)
+    rows = by_query(tl.load(row_ids + queries), DOC_SIDE)
+    cols = by_doc(tl.load(col_ids + docs), DOC_SIDE)
     return (rows == cols) & by_doc(docs < count, DOC_SIDE)
 
 
@@ -64,15 +64,15 @@ def to_logits(
 
     z = dots * scale
     if inputs.bias is not None:
-        z += by_doc(tl.load(inputs.bias + docs, docs < n, 0.0), DOC_SIDE)
+        z += by_doc(tl.load(inputs.bias + docs), DOC_SIDE)
     if row_shift is not None:
-        z += by_query(tl.load(row_shift + queries, queries < m, 0.0), DOC_SIDE)
+        z += by_query(tl.load(row_shift + queries), DOC_SIDE)
     if inputs.row_ids is not None:
-        equal = _equal_ids((inputs.row_ids, inputs.col_ids), queries, docs, m, sizes[2], DOC_SIDE)
+        equal = _equal_ids(inputs.row_ids, inputs.col_ids, queries, docs, sizes[2], DOC_SIDE)
         z = tl.where(equal, NEG_INF, z)
     if inputs.more_row_ids is not None:
         ids = inputs.more_row_ids, inputs.more_col_ids
-        z = tl.where(_equal_ids(ids, queries, docs, m, sizes[3], DOC_SIDE), NEG_INF, z)
+        z = tl.where(_equal_ids(*ids, queries, docs, sizes[3], DOC_SIDE), NEG_INF, z)
 
     # Few tiles touch the diagonal or an edge; the rest skip those compares.
     special = (first_query + QUERIES > m) | (first_doc + DOCS > n)

@@ -8,19 +8,21 @@ import triton.language as tl
 from torch import Tensor
 
 from fpsloss.backends.contract import Problem
-from fpsloss.backends.triton.config import ROW_ALIGN, row_tile
+from fpsloss.backends.triton.config import ROW_ALIGN, Format, row_tile
 from fpsloss.backends.triton.device import NORM_EPS, UNIT_GAIN, operand_at, split
-from fpsloss.backends.triton.formats import Format
 
 
 class Inputs(NamedTuple):
-    """What the kernels read of a problem. An absent option is None, and compiles away."""
+    """What the kernels read of a problem. An absent option is None, and compiles away.
 
-    query: Tensor  # [rows up to a multiple of ROW_ALIGN, planes, width], padded with zeros
+    All is padded to whole tiles: a mask on a vector's load costs Triton 3.6 half a sweep's work.
+    """
+
+    query: Tensor  # [rows, planes, width], padded with zeros
     doc: Tensor
     scale: Tensor
     bias: Tensor | None
-    targets: Tensor | None
+    targets: Tensor | None  # int32, -1 where there is no positive
     row_ids: Tensor | None
     col_ids: Tensor | None
     more_row_ids: Tensor | None
@@ -53,7 +55,8 @@ def divisor(norm: tl.tensor) -> tl.tensor:
 @triton.jit
 def _prepare_rows(
     x: tl.tensor,
-    strides: tl.tuple,
+    row_stride: tl.int64,
+    col_stride: tl.int64,
     operand: tl.tensor,
     norms: tl.tensor,
     rows: tl.tensor,
@@ -66,7 +69,7 @@ def _prepare_rows(
 ) -> None:
     DTYPE: tl.constexpr = operand.dtype.element_ty
     ACC: tl.constexpr = tl.float64 if DTYPE == tl.float64 else tl.float32
-    k = tl.arange(0, CHUNK)
+    k, strides = tl.arange(0, CHUNK), (row_stride, col_stride)
     if norms is not None:
         squares = tl.zeros([rows.shape[0], CHUNK], ACC)
         for first in range(0, WIDTH, CHUNK):
@@ -90,12 +93,22 @@ def _prepare_rows(
             tl.store(at + plane * WIDTH, planes[plane])
 
 
-@triton.jit(do_not_specialize=["m", "n", "query_blocks"])
+@triton.jit
+def _pad(source: tl.tensor, to: tl.tensor, rows: tl.tensor, count: tl.int32) -> None:
+    if source is not None:
+        tl.store(to + rows, tl.load(source + rows, rows < count, 0))
+
+
+@triton.jit(do_not_specialize=["m", "n", "id_count", "more_id_count", "query_blocks"])
 def _prepare(
     query: tl.tuple,
     doc: tl.tuple,
+    given: tl.tuple,
+    inputs: tl.tuple,
     m: tl.int32,
     n: tl.int32,
+    id_count: tl.int32,
+    more_id_count: tl.int32,
     query_blocks: tl.int32,
     D: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -108,9 +121,17 @@ def _prepare(
     if block < query_blocks:
         rows = block * ROWS + tl.arange(0, ROWS)
         _prepare_rows(*query, rows, m, D, WIDTH, PLANES, GAIN, CHUNK)
+        _pad(given.row_ids, inputs.row_ids, rows, m)
+        _pad(given.more_row_ids, inputs.more_row_ids, rows, m)
+        if given.targets is not None:
+            target = tl.load(given.targets + rows, rows < m, -1)
+            tl.store(inputs.targets + rows, tl.where((target >= 0) & (target < n), target, -1))
     else:
         rows = (block - query_blocks) * ROWS + tl.arange(0, ROWS)
         _prepare_rows(*doc, rows, n, D, WIDTH, PLANES, GAIN, CHUNK)
+        _pad(given.bias, inputs.bias, rows, n)
+        _pad(given.col_ids, inputs.col_ids, rows, id_count)
+        _pad(given.more_col_ids, inputs.more_col_ids, rows, more_id_count)
 
 
 def padded(rows: int) -> int:
@@ -123,14 +144,25 @@ def prepare(p: Problem, fmt: Format) -> Prepared:
     doc = query.new_empty((padded(n), fmt.planes, fmt.width))
     norms = (p.empty(m), p.empty(n)) if p.normalize else (None, None)
     gain = UNIT_GAIN.value if p.normalize and fmt.dtype == torch.float16 else 1.0
+
+    first, second, *_ = *p.id_pairs, (None, None), (None, None)
+    id_count, more_id_count = (0 if cols is None else len(cols) for _, cols in (first, second))
+    sizes = m, n, id_count, more_id_count
+    given = Inputs(p.query, p.doc, p.scale, p.bias, p.targets, *first, *second)
+
+    def copy(x: Tensor | None, rows: int, dtype: torch.dtype | None = None) -> Tensor | None:
+        # One tile more, as a panel of very long rows may start anywhere.
+        return None if x is None else x.new_empty(padded(rows) + ROW_ALIGN, dtype=dtype)
+
+    inputs = Inputs(
+        *(query, doc, p.scale, copy(p.bias, n), copy(p.targets, m, torch.int32)),
+        *(copy(first[0], m), copy(first[1], n), copy(second[0], m), copy(second[1], n)),
+    )
     rows, chunk = row_tile(fmt)
     _prepare[((padded(m) + padded(n)) // rows,)](
-        (p.query, p.query.stride(), query, norms[0]),
-        (p.doc, p.doc.stride(), doc, norms[1]),
-        *(m, n, padded(m) // rows),
+        (p.query, *p.query.stride(), query, norms[0]),
+        (p.doc, *p.doc.stride(), doc, norms[1]),
+        *(given, inputs, *sizes, padded(m) // rows),
         *(d, fmt.width, fmt.planes, gain, rows, chunk),
     )
-    first, second, *_ = *p.id_pairs, (None, None), (None, None)
-    id_counts = [0 if cols is None else cols.shape[0] for _, cols in (first, second)]
-    inputs = Inputs(query, doc, p.scale, p.bias, p.targets, *first, *second)
-    return Prepared(p, fmt, inputs, (m, n, id_counts[0], id_counts[1]), norms, gain)
+    return Prepared(p, fmt, inputs, sizes, norms, gain)

@@ -12,12 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fpsloss.backends.contract import Scores
-from fpsloss.backends.triton.config import row_tile
+from fpsloss.backends.triton.config import ROW_ALIGN, row_tile
 from fpsloss.backends.triton.device import NEG_INF, finite, load_joined, load_targets, operand_at
-from fpsloss.backends.triton.prepare import Prepared
+from fpsloss.backends.triton.prepare import Prepared, padded
 from fpsloss.backends.triton.sweep import Terms
 
 SPLIT_CHUNK = tl.constexpr(16)
+PADDING = tl.constexpr(ROW_ALIGN)
 
 
 class Merge(NamedTuple):
@@ -123,15 +124,17 @@ def _store_term(
     shifts: tl.tensor,
     signs: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
+    count: tl.int32,
+    length: tl.int32,
     g: tl.tensor,
     log_sum: tl.tensor,
 ) -> None:
+    inside = rows < tl.cdiv(length, PADDING) * PADDING
     if shifts is not None:
-        shift = tl.where(g == 0, NEG_INF, tl.log(tl.abs(g)) - finite(log_sum))
-        tl.store(shifts + rows, shift, live)
+        shift = tl.log(tl.abs(g)) - finite(log_sum)
+        tl.store(shifts + rows, tl.where((g == 0) | (rows >= count), NEG_INF, shift), inside)
     if signs is not None:
-        tl.store(signs + rows, tl.where(g < 0, -1.0, 1.0), live)
+        tl.store(signs + rows, tl.where(g < 0, -1.0, 1.0), inside)
 
 
 @triton.jit(do_not_specialize=["first", "count", "m", "n", "columns", "row_splits", "col_splits"])
@@ -163,7 +166,9 @@ def _settle(
 
     # Scores. A log-sum-exp stays in two parts: their sum would round away a small margin.
     if merge.row_sums is not None:
-        pos = _positive_logits(inputs, first + rows, m, n, WIDTH, PLANES, GAIN, CHUNK)
+        pos = _positive_logits(
+            inputs, first + tl.where(live, rows, 0), m, n, WIDTH, PLANES, GAIN, CHUNK
+        )
         tl.store(scores.pos + rows, pos, live)
         shift, total = merge_sums(merge.row_sums, rows, live, row_splits)
     else:
@@ -218,9 +223,9 @@ def _settle(
             g_col = tl.load(upstream.col_neg + rows, col_live, 0.0)
 
     # Terms.
-    _store_term(terms.row_shift, terms.row_sign, rows, live, g_neg, shift + log_total)
-    _store_term(terms.col_shift, terms.col_sign, rows, col_live, g_col, col_shift + col_log_total)
-    _store_term(terms.pos_shift, terms.pos_sign, rows, live, g_pos, tl.zeros([ROWS], ACC))
+    _store_term(terms.row_shift, terms.row_sign, rows, m, m, g_neg, shift + log_total)
+    _store_term(terms.col_shift, terms.col_sign, rows, columns, n, g_col, col_shift + col_log_total)
+    _store_term(terms.pos_shift, terms.pos_sign, rows, m, m, g_pos, tl.zeros([ROWS], ACC))
 
 
 class _Vectors(NamedTuple):
@@ -252,7 +257,7 @@ def settle(
     count = scores.pos.shape[0]
     splits = [0 if sums is None else sums.shape[1] for sums in (merge.row_sums, merge.col_sums)]
     rows, chunk = row_tile(fmt)
-    _settle[(-(-max(count, p.columns) // rows),)](
+    _settle[(padded(max(count, sizes[1] if p.columns else 0)) // rows,)](
         *(inputs, merge, vectors(scores), reduce, vectors(upstream), terms),
         *(factor, first, count, *sizes[:2], p.columns, *splits),
         *(p.query.shape[1], fmt.width, fmt.planes, prepared.gain, rows, chunk),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fpsloss.backends.contract import Gradients, Needs, Problem, Reduction, Scores
 from fpsloss.backends.triton.finish import Pull, finish
-from fpsloss.backends.triton.prepare import Prepared
+from fpsloss.backends.triton.prepare import Prepared, padded
 from fpsloss.backends.triton.settle import Merge, Reduce, settle
 from fpsloss.backends.triton.sweep import Terms, sweep
 
@@ -57,9 +57,10 @@ def _forward(prepared: Prepared, carry: Tensor | None) -> Merge:
 
 
 def _empty_terms(p: Problem, signed: bool) -> Terms:
-    m, placed = p.query.shape[0], p.targets is not None
+    m, n = padded(len(p.query)), padded(len(p.doc)) if p.columns else 0
+    placed = p.targets is not None
     signed = signed or placed
-    lengths = m, m * signed, p.columns, p.columns * signed, m * placed, m * placed
+    lengths = m, m * signed, n, n * signed, m * placed, m * placed
     return Terms(*[p.empty(length) if length else None for length in lengths])
 
 

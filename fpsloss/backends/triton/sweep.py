@@ -31,11 +31,11 @@ from fpsloss.backends.triton.prepare import Prepared, padded
 
 
 class Terms(NamedTuple):
-    """The gradient at the scores, as logarithms. A sign is absent where it is always +1."""
+    """The gradient at the scores, as logarithms, padded with -inf. An absent sign is +1."""
 
     row_shift: Tensor | None = None  # [M] log|g_neg| - neg
     row_sign: Tensor | None = None
-    col_shift: Tensor | None = None  # [columns] log|g_col| - col_neg
+    col_shift: Tensor | None = None  # [N] log|g_col| - col_neg
     col_sign: Tensor | None = None
     # [M] log|g_pos|. Targets may repeat, and the doc side's product sums them in a fixed order.
     pos_shift: Tensor | None = None
@@ -49,7 +49,7 @@ class Partials(NamedTuple):
     pulls: Tensor | None = None  # [padded rows, splits, width]
 
 
-@triton.jit(do_not_specialize=["m", "n", "id_count", "more_id_count", "columns", "span_tiles"])
+@triton.jit(do_not_specialize=["m", "n", "id_count", "more_id_count", "span_tiles"])
 def _sweep(
     inputs: tl.tuple,
     terms: tl.tuple,
@@ -59,7 +59,6 @@ def _sweep(
     n: tl.int32,
     id_count: tl.int32,
     more_id_count: tl.int32,
-    columns: tl.int32,
     span_tiles: tl.int32,
     DOC_SIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -103,14 +102,14 @@ def _sweep(
             )
         else:
             z = to_logits(dots, scale, None, inputs, sizes, first_query, first_doc, DOC_SIDE)
-            col_z = z + by_doc(tl.load(terms.col_shift + docs, docs < columns, NEG_INF), DOC_SIDE)
-            z += by_query(tl.load(terms.row_shift + queries, queries < m, 0.0), DOC_SIDE)
+            col_z = z + by_doc(tl.load(terms.col_shift + docs), DOC_SIDE)
+            z += by_query(tl.load(terms.row_shift + queries), DOC_SIDE)
         if terms.row_sign is not None:
-            sign = by_query(tl.load(terms.row_sign + queries, queries < m, 0.0), DOC_SIDE)
+            sign = by_query(tl.load(terms.row_sign + queries), DOC_SIDE)
         if terms.pos_shift is not None:
             positive = is_positive(inputs.targets, queries, docs, m, n, DOC_SIDE)
-            pos_shift = by_query(tl.load(terms.pos_shift + queries, queries < m, 0.0), DOC_SIDE)
-            pos_sign = by_query(tl.load(terms.pos_sign + queries, queries < m, 0.0), DOC_SIDE)
+            pos_shift = by_query(tl.load(terms.pos_shift + queries), DOC_SIDE)
+            pos_sign = by_query(tl.load(terms.pos_sign + queries), DOC_SIDE)
             z, sign = tl.where(positive, pos_shift, z), tl.where(positive, pos_sign, sign)
 
         # The online softmax step.
@@ -123,7 +122,7 @@ def _sweep(
         if terms.col_shift is not None:
             col_e = gained_exp(col_z - base[:, None], DTYPE, PLANES)
             if terms.col_sign is not None:
-                col_e *= by_doc(tl.load(terms.col_sign + docs, docs < columns, 0.0), DOC_SIDE)
+                col_e *= by_doc(tl.load(terms.col_sign + docs), DOC_SIDE)
             e += col_e
         decay = tl.exp2((shift - base) * LOG2_E)
         shift = new_shift
@@ -153,7 +152,7 @@ def sweep(prepared: Prepared, terms: Terms, doc_side: bool, rows: int, pull: boo
     sums = p.empty(padded(rows), splits, 2)
     pulls = p.empty(padded(rows), splits, fmt.width) if pull else None
     _sweep[blocks, splits](
-        *(inputs, terms, sums, pulls, *sizes, p.columns, -(-tiles // splits)),
+        *(inputs, terms, sums, pulls, *sizes, -(-tiles // splits)),
         *(doc_side, fmt.width, fmt.planes, prepared.gain, config.rows, config.cols),
         num_warps=config.warps,
         num_stages=config.stages,

@@ -1,0 +1,94 @@
+"""Compiles the Triton kernels for a card that is not there.
+
+The real launch code runs on meta tensors against a driver that only names a target, so each kernel
+gets exactly the specialization that a launch on that card would give it.
+"""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fpsloss.backends.contract import Needs, Problem, Reduction, Scores
+from fpsloss.backends.triton import BACKEND, config
+
+# The most shared memory that one block may use, from the CUDA programming guide.
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+
+
+class Report(NamedTuple):
+    name: str
+    shared: int
+    tensor_memory: int  # columns
+    registers: int
+    spilled: int
+    products: set[str]  # tensor-core instructions in the PTX
+
+
+def report(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
+    registers, stack, local = re.search(r"REG:(\d+) STACK:(\d+).* LOCAL:(\d+)", usage).groups()
+    products = re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.asm["ptx"])
+    spilled = int(stack) + int(local)
+    tensor_memory = getattr(kernel.metadata, "tmem_size", None) or 0
+    return Report(
+        kernel.name, kernel.metadata.shared, tensor_memory, int(registers), spilled, set(products)
+    )
+
+
+@contextlib.contextmanager
+def compiling(arch, only=None):
+    """Inside, launches compile and do not run. Yields the kernels by hash, as they come."""
+    kernels = {}
+    launch = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        if only is None or self.__name__ in only:
+            kernel = launch(self, *args, warmup=True, **options)
+            kernels[kernel.hash] = kernel
+
+    driver = mock.Mock()
+    driver.get_current_device.return_value = arch  # Triton keeps one cache a device
+    driver.get_current_target.return_value = GPUTarget("cuda", arch, 32)
+    triton.runtime.driver.set_active(driver)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(config, "card", lambda device: config.Card(arch, 132)),
+    ):
+        yield kernels
+
+
+def step(dtype, d, options=(), m=4096, normalize=True, needs=Needs(True, True, True)):  # noqa: B008
+    """One forward and backward with the named options."""
+
+    def meta(*shape, dtype=torch.float64 if dtype == torch.float64 else torch.float32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def ids(option):
+        return meta(m, dtype=torch.int64) if option in options else None
+
+    problem = Problem(
+        *(meta(m, d, dtype=dtype), meta(m, d, dtype=dtype), meta()),
+        *(meta(m) if "bias" in options else None, ids("targets")),
+        *(ids("doc_ids"), ids("doc_ids"), ids("query_ids"), ids("query_ids")),
+        normalize=normalize,
+        columns=m if "symmetric" in options else 0,
+    )
+    needs = needs._replace(bias="bias" in options and needs.doc, outside="outside" in options)
+    if "general" in options:
+        carry = meta(m, d) if BACKEND.carries(problem, needs) else None
+        scores = BACKEND.scores(problem, carry)
+        BACKEND.gradients(problem, scores, carry, Scores.empty(problem), needs)
+    else:
+        vectors = (meta(m) if option in options else None for option in ("weights", "outside"))
+        BACKEND.reduced(problem, Reduction(*vectors, mean=True), needs)
