@@ -63,7 +63,7 @@ def compiling(arch, only=None):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(config, "card", lambda device: config.Card(arch, 132)),
+        mock.patch.object(config, "card", return_value=config.Card(arch, 132)),
     ):
         yield kernels
 

@@ -34,7 +34,7 @@ def refusal(name: str, device: torch.device) -> str | None:
 class Choice(NamedTuple):
     name: str
     reason: str
-    degraded: bool = False  # a faster backend exists for the device, and this installation lacks it
+    degraded: bool = False  # the device's native backend cannot run
 
 
 def auto(device: torch.device) -> Choice:
@@ -42,8 +42,7 @@ def auto(device: torch.device) -> Choice:
     if native is None:
         return Choice("torch", f"there is no native kernel for {device.type} tensors")
     if reason := refusal(native, device):
-        missing = isinstance(load(native), str)
-        return Choice("torch", f"the {native} backend cannot run: {reason}", degraded=missing)
+        return Choice("torch", f"the {native} backend cannot run: {reason}", degraded=True)
     return Choice(native, f"it is the native kernel for {device.type} tensors")
 
 

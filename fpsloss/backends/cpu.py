@@ -37,13 +37,13 @@ def _allocate(size: int) -> Tensor:
 class CpuBackend(Backend):
     def __init__(self) -> None:
         self.instruction_set = os.environ.get("FPSLOSS_CPU_ISA") or native.INSTRUCTION_SETS[0]
-
-    def refusal(self, device: torch.device) -> str | None:
         if self.instruction_set not in native.INSTRUCTION_SETS:
-            return (
+            raise ValueError(
                 f"FPSLOSS_CPU_ISA is {self.instruction_set!r}, "
                 f"but this CPU runs {', '.join(native.INSTRUCTION_SETS)}"
             )
+
+    def refusal(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else "it takes CPU tensors"
 
     def describe(self) -> str:

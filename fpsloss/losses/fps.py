@@ -266,7 +266,7 @@ class FPSLoss(torch.nn.Module):
         log_scale = self.log_scale.to(torch.promote_types(self.log_scale.dtype, torch.float32))
         if self.max_scale is None:
             return log_scale.exp()
-        return _Capped.apply(log_scale, math.log(self.max_scale)).exp()
+        return torch.exp(_Capped.apply(log_scale, math.log(self.max_scale)))
 
     def forward(
         self,

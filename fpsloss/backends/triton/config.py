@@ -1,7 +1,7 @@
 """Launch configs. They come from tables, never from M, so a new batch size compiles nothing."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,7 +51,8 @@ class Config(NamedTuple):
 # They were chosen from the compiler's reports, and have not been timed on a GPU.
 Pair = tuple[tuple[int, ...], tuple[int, ...]]
 
-# family -> (planes, width) -> own rows, other rows, warps, stages. Width 32 shares 64's entry.
+# family -> (planes, width) -> own rows, other rows, warps, stages. Width 32 shares 64's entry,
+# and a format with no entry takes the panel strategy.
 SWEEP: dict[str, dict[tuple[int, int], Pair]] = {
     "h100": {
         (1, 64): ((128, 128, 8, 3), (128, 64, 8, 3)),
@@ -60,34 +61,29 @@ SWEEP: dict[str, dict[tuple[int, int], Pair]] = {
         (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3)),
         (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
         (3, 64): ((128, 64, 8, 3), (128, 32, 8, 3)),
-        (3, 128): ((128, 32, 8, 3), (128, 32, 8, 3)),
+        (3, 128): ((128, 32, 8, 3), (128, 16, 8, 2)),
     },
     "b200": {
-        (1, 64): ((128, 128, 8, 3), (128, 64, 8, 3)),
-        (1, 128): ((128, 128, 8, 3), (128, 64, 8, 3)),
-        (1, 256): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (1, 64): ((128, 128, 8, 3), (128, 64, 8, 2)),
+        (1, 128): ((128, 128, 8, 3), (128, 32, 8, 3)),
+        (1, 256): ((128, 32, 8, 3), (128, 32, 8, 3)),
         (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3)),
-        (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
-        (3, 64): ((128, 64, 8, 3), (128, 32, 8, 3)),
-        (3, 128): ((128, 32, 8, 3), (128, 32, 8, 3)),
+        (2, 128): ((128, 32, 8, 3), (128, 32, 8, 2)),
+        (3, 64): ((64, 32, 4, 3), (64, 32, 4, 3)),
     },
     "a100": {
-        (1, 64): ((128, 64, 4, 3), (64, 64, 4, 3)),
-        (1, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
-        (1, 256): ((64, 32, 4, 3), (64, 16, 4, 3)),
+        (1, 64): ((128, 64, 8, 3), (64, 64, 4, 3)),
+        (1, 128): ((64, 64, 4, 3), (128, 32, 8, 3)),
+        (1, 256): ((64, 16, 4, 3), (32, 32, 4, 2)),
         (2, 64): ((64, 64, 4, 3), (64, 32, 4, 3)),
-        (2, 128): ((64, 32, 4, 3), (64, 16, 4, 3)),
-        (3, 64): ((64, 32, 4, 3), (64, 32, 4, 3)),
-        (3, 128): ((64, 16, 4, 3), (64, 16, 4, 3)),
+        (3, 64): ((64, 32, 4, 3), (64, 16, 4, 3)),
     },
     "rtx": {
-        (1, 64): ((128, 64, 4, 3), (64, 64, 4, 3)),
-        (1, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
-        (1, 256): ((64, 32, 4, 3), (64, 16, 4, 3)),
-        (2, 64): ((64, 64, 4, 3), (64, 32, 4, 3)),
-        (2, 128): ((64, 32, 4, 3), (64, 16, 4, 3)),
-        (3, 64): ((64, 32, 4, 3), (64, 32, 4, 3)),
-        (3, 128): ((64, 16, 4, 3), (64, 16, 4, 3)),
+        (1, 64): ((128, 64, 8, 3), (128, 32, 8, 3)),
+        (1, 128): ((64, 64, 4, 3), (128, 32, 8, 3)),
+        (1, 256): ((64, 16, 4, 3), (32, 32, 4, 2)),
+        (2, 64): ((128, 32, 8, 3), (64, 32, 4, 3)),
+        (3, 64): ((64, 32, 4, 3), (64, 16, 4, 3)),
     },
 }
 
@@ -98,11 +94,11 @@ PANEL: dict[str, dict[int, Pair]] = {
         4: ((128, 128, 8, 3, 32), (128, 64, 8, 3, 32)),
     },
     "b200": {
-        2: ((128, 128, 8, 3, 64), (128, 128, 8, 3, 64)),
+        2: ((128, 128, 8, 3, 64), (128, 64, 8, 3, 64)),
         4: ((128, 128, 8, 3, 32), (128, 64, 8, 3, 32)),
     },
     "a100": {
-        2: ((128, 128, 8, 3, 64), (128, 64, 8, 3, 64)),
+        2: ((128, 64, 8, 3, 64), (128, 64, 8, 3, 64)),
         4: ((128, 64, 8, 3, 32), (128, 64, 8, 3, 32)),
     },
     "rtx": {
@@ -154,3 +150,9 @@ def _best_splits(processors: int, blocks: int, tiles: int) -> int:
 
     # At most four waves are ever split, so the partial results stay within a fixed size.
     return min(range(1, max(min(tiles, 4 * processors // blocks), 1) + 1), key=cost)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, config: Config | None = None) -> None:
+    warps, stages = (4, 1) if config is None else (config.warps, config.stages)
+    # Triton 3.9 warns unless told whether to fuse multiply-adds, and 3.10 stops fusing.
+    kernel[grid](*args, num_warps=warps, num_stages=stages, enable_fp_fusion=True)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fpsloss.backends.contract import Gradients, Needs
-from fpsloss.backends.triton.config import row_tile
+from fpsloss.backends.triton.config import launch, row_tile
 from fpsloss.backends.triton.device import (
     NORM_EPS,
     load_joined,
@@ -215,10 +215,17 @@ def finish(
     query_blocks = -(-m // rows) if needs.query_side else 0
     doc_blocks = -(-n // rows) if needs.doc or needs.bias else 0
     splits = [0 if pull.sums is None else pull.sums.shape[1] for pull in (query, doc)]
-    _finish[(query_blocks + doc_blocks,)](
+    launch(
+        _finish,
+        (query_blocks + doc_blocks,),
         inputs,
-        *(_Side(p.query, *p.query.stride(), norms[0], out.query, by_query, None), query),
-        *(_Side(p.doc, *p.doc.stride(), norms[1], out.doc, by_doc, out.bias), doc),
+        *(
+            _Side(
+                p.query, p.query.stride(0), p.query.stride(1), norms[0], out.query, by_query, None
+            ),
+            query,
+        ),
+        *(_Side(p.doc, p.doc.stride(0), p.doc.stride(1), norms[1], out.doc, by_doc, out.bias), doc),
         *(bound, m, n, query_blocks, *splits),
         *(p.query.shape[1], fmt.width, fmt.planes, gain, rows, chunk),
     )

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fpsloss.backends.contract import Problem
-from fpsloss.backends.triton.config import ROW_ALIGN, Format, row_tile
+from fpsloss.backends.triton.config import ROW_ALIGN, Format, launch, row_tile
 from fpsloss.backends.triton.device import NORM_EPS, UNIT_GAIN, operand_at, split
 
 
@@ -159,7 +159,9 @@ def prepare(p: Problem, fmt: Format) -> Prepared:
         *(copy(first[0], m), copy(first[1], n), copy(second[0], m), copy(second[1], n)),
     )
     rows, chunk = row_tile(fmt)
-    _prepare[((padded(m) + padded(n)) // rows,)](
+    launch(
+        _prepare,
+        ((padded(m) + padded(n)) // rows,),
         (p.query, *p.query.stride(), query, norms[0]),
         (p.doc, *p.doc.stride(), doc, norms[1]),
         *(given, inputs, *sizes, padded(m) // rows),

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fpsloss.backends.contract import Scores
-from fpsloss.backends.triton.config import ROW_ALIGN, row_tile
+from fpsloss.backends.triton.config import ROW_ALIGN, launch, row_tile
 from fpsloss.backends.triton.device import NEG_INF, finite, load_joined, load_targets, operand_at
 from fpsloss.backends.triton.prepare import Prepared, padded
 from fpsloss.backends.triton.sweep import Terms
@@ -257,7 +257,9 @@ def settle(
     count = scores.pos.shape[0]
     splits = [0 if sums is None else sums.shape[1] for sums in (merge.row_sums, merge.col_sums)]
     rows, chunk = row_tile(fmt)
-    _settle[(padded(max(count, sizes[1] if p.columns else 0)) // rows,)](
+    launch(
+        _settle,
+        (padded(max(count, sizes[1] if p.columns else 0)) // rows,),
         *(inputs, merge, vectors(scores), reduce, vectors(upstream), terms),
         *(factor, first, count, *sizes[:2], p.columns, *splits),
         *(p.query.shape[1], fmt.width, fmt.planes, prepared.gain, rows, chunk),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpsloss.backends.contract import Gradients, Needs, Reduction, Scores
 from fpsloss.backends.panel import Panels, Settled, Steps, panel_height
-from fpsloss.backends.triton.config import RESCALE_ROWS, ROW_ALIGN, panel_config
+from fpsloss.backends.triton.config import RESCALE_ROWS, ROW_ALIGN, launch, panel_config
 from fpsloss.backends.triton.device import (
     dot,
     finite,
@@ -185,11 +185,12 @@ class _TritonSteps(Steps):
         _, fmt, inputs, sizes = self.prepared[:4]
         config = self.config
         precision = ("tf32" if fmt.tf32 else "tf32x3") if fmt.dtype == torch.float32 else None
-        _logit_tiles[(-(-(rows.stop - rows.start) // config.rows) * self.col_tiles,)](
+        launch(
+            _logit_tiles,
+            (-(-(rows.stop - rows.start) // config.rows) * self.col_tiles,),
             *(inputs, *tensors, rows.start, rows.stop, *sizes[1:], self.problem.columns),
             *(fmt.width, self.prepared.gain, precision, config.rows, config.cols, config.depth),
-            num_warps=config.warps,
-            num_stages=config.stages,
+            config=config,
         )
 
     def scan(self, rows: slice, keep: bool) -> Scores:
@@ -217,7 +218,9 @@ class _TritonSteps(Steps):
         count, n = rows.stop - rows.start, len(self.doc)
         coefficients = vectors(scores), vectors(upstream), bound
         if kept and not self.problem.columns:
-            _rescale[(-(-count // RESCALE_ROWS) * self.col_tiles,)](
+            launch(
+                _rescale,
+                (-(-count // RESCALE_ROWS) * self.col_tiles,),
                 *(self.panel, self.row_sums, *coefficients, self.problem.targets),
                 *(rows.start, rows.stop, n, RESCALE_ROWS, self.config.cols),
             )

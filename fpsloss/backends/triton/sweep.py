@@ -1,8 +1,8 @@
 """The stream strategy's one kernel: a flash-attention forward with V = K, in every role.
 
 A program holds a block of its own side's rows and sweeps a span of the other side's. For each own
-row it returns sum_j e_j and, if asked, sum_j e_j * other_j, both over e^shift with shift the largest
-exponent, so that a half-precision tile always has its largest entries in range.
+row it returns sum_j e_j and, if asked, sum_j e_j * other_j. Both are over e^shift, with shift the
+largest exponent, so that a half-precision tile always has its largest entries in range.
 
 Without terms, e is the exponential of a negative's logit: the forward. With them it is the gradient
 at that logit: a term multiplies by sign * e^shift of the query (rows) or of the doc (columns).
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fpsloss.backends.triton.config import sweep_config, sweep_splits
+from fpsloss.backends.triton.config import launch, sweep_config, sweep_splits
 from fpsloss.backends.triton.device import (
     LOG2_E,
     NEG_INF,
@@ -151,10 +151,11 @@ def sweep(prepared: Prepared, terms: Terms, doc_side: bool, rows: int, pull: boo
     splits = sweep_splits(p.query.device, blocks, tiles)
     sums = p.empty(padded(rows), splits, 2)
     pulls = p.empty(padded(rows), splits, fmt.width) if pull else None
-    _sweep[blocks, splits](
+    launch(
+        _sweep,
+        (blocks, splits),
         *(inputs, terms, sums, pulls, *sizes, -(-tiles // splits)),
         *(doc_side, fmt.width, fmt.planes, prepared.gain, config.rows, config.cols),
-        num_warps=config.warps,
-        num_stages=config.stages,
+        config=config,
     )
     return Partials(sums, pulls)

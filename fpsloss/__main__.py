@@ -1,0 +1,3 @@
+from fpsloss.cli import app
+
+app(prog_name="fpsloss")

@@ -1,0 +1,1 @@
+"""The reference two-tower trainer: data, towers, training, search and evaluation."""

@@ -1,0 +1,93 @@
+"""The `backend` fixtures: one suite runs on every backend, strategy and instruction set."""
+
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+from fpsloss import backends, fps_loss  # noqa: E402
+from fpsloss.backends import contract  # noqa: E402
+
+
+class Target(NamedTuple):
+    name: str
+    device: torch.device
+
+    def to(self, x):
+        return x.to(self.device) if isinstance(x, torch.Tensor) else x
+
+    def loss(self, query, doc, **options):
+        """fps_loss on this backend, from and to CPU tensors."""
+        moved = {key: self.to(value) for key, value in options.items()}
+        return fps_loss(self.to(query), self.to(doc), backend=self.name, **moved).cpu()
+
+
+def gpu(*params):
+    return [pytest.param(param, marks=pytest.mark.gpu) for param in params]
+
+
+# backend[@device][:variant]. "panel" takes Triton's large-D strategy at any D, "tight" has a
+# workspace of a few rows, and the other variants are instruction sets and thread counts.
+MAIN = [
+    "cpu",
+    "torch",
+    "triton",
+    "triton:panel",
+    *gpu("torch@cuda", "triton@cuda", "triton@cuda:panel"),
+]
+VARIANTS = [
+    *(f"cpu:{v}" for v in ("baseline", "wide", "avx2", "avx512", "tight", "1", "5")),
+    *("torch:tight", "triton:panel:tight"),
+    *gpu("triton@cuda:panel:tight"),
+]
+
+
+def _target(spec, monkeypatch):
+    where, *variants = spec.split(":")
+    name, _, device = where.partition("@")
+    device = torch.device(device or "cpu")
+    if name == "triton":
+        pytest.importorskip("triton")
+        if device.type == "cpu" and HAS_GPU:
+            pytest.skip("Triton runs on the GPU here, not in its interpreter")
+    threads = torch.get_num_threads()
+    for variant in variants:
+        if variant == "panel":
+            monkeypatch.setattr("fpsloss.backends.triton.formats.streams", lambda *_: False)
+        elif variant == "tight":
+            monkeypatch.setattr(contract, "WORKSPACE_BYTES", 40_000)
+        elif variant.isdigit():
+            torch.set_num_threads(int(variant))
+        else:
+            from fpsloss._cpu import INSTRUCTION_SETS
+
+            if variant not in INSTRUCTION_SETS:
+                pytest.skip(f"this CPU has no {variant}")
+            monkeypatch.setattr(backends.load("cpu"), "instruction_set", variant)
+    yield Target(name, device)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=MAIN)
+def backend(request, monkeypatch):
+    yield from _target(request.param, monkeypatch)
+
+
+@pytest.fixture(params=MAIN + VARIANTS)
+def variant(request, monkeypatch):
+    yield from _target(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")

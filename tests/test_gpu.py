@@ -1,0 +1,132 @@
+"""What only a real GPU can show. The rest of the suite runs there too, through `backend`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from reference import assert_as_accurate_as_eager, run
+
+from fpsloss import fps_loss
+
+pytestmark = pytest.mark.gpu
+strategies = pytest.mark.parametrize("d", [128, 768], ids=["stream", "panel"])
+
+
+def pair(m, d, dtype=torch.bfloat16, device="cuda"):
+    return torch.randn(2, m, d, device=device).to(dtype)
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("d", [64, 128, 256, 768])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("normalize", [True, False])
+def test_long_sums_are_as_accurate_as_eager(normalize, dtype, d, symmetric):
+    options = {"normalize": normalize, "scale": 20.0 if normalize else 20 / d}
+    assert_as_accurate_as_eager(fps_loss, *pair(16384, d, dtype), symmetric=symmetric, **options)
+
+
+@strategies
+def test_input_offsets_past_2_31(d):
+    storage = torch.empty(65, 1 << 25, dtype=torch.bfloat16, device="cuda")
+    query, doc = pair(65, d)
+    assert_same_bits(run(fps_loss, storage[:, :d].copy_(query), doc), run(fps_loss, query, doc))
+
+
+@strategies
+def test_operand_offsets_past_2_31(d):
+    n = (1 << 31) // d + 1000
+    if torch.cuda.mem_get_info()[0] < 24 * n * d:
+        pytest.skip("needs 48 GiB of free GPU memory")
+    query, few = pair(64, d)
+    doc = torch.zeros(n, d, dtype=torch.bfloat16, device="cuda")
+    doc[-64:] = few
+    bias = torch.full((n,), -torch.inf, device="cuda")
+    bias[-64:] = 0
+    large = run(fps_loss, query, doc, bias=bias, targets=torch.arange(n - 64, n, device="cuda"))
+    small = run(fps_loss, query, few)
+    torch.testing.assert_close(large["loss"], small["loss"])
+    torch.testing.assert_close(large["doc"][-64:], small["doc"])
+
+
+@strategies
+def test_device_that_is_not_current(d):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert_as_accurate_as_eager(fps_loss, *pair(300, d, device="cuda:1"))
+
+
+@strategies
+def test_side_stream(d):
+    query, doc = pair(2000, d)
+    expected, late = run(fps_loss, query, doc), torch.zeros_like(query)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read zeros
+        actual = run(fps_loss, late.copy_(query), doc)
+    side.synchronize()
+    assert_same_bits(actual, expected)
+
+
+def every_option(m):
+    ids = torch.randint(m // 2, (m,), device="cuda")
+    vectors = {name: torch.rand(m, device="cuda") for name in ("weights", "bias", "log_q")}
+    return vectors | {
+        "targets": ids,
+        "doc_ids": ids,
+        "temperature": torch.full((), 0.1, device="cuda"),
+    }
+
+
+@strategies
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_cuda_graph_replays_with_new_inputs(d, reduction):
+    """Capture fails on any host sync, so this also shows that there is none."""
+    inputs, options = pair(500, d), every_option(500) | {"reduction": reduction}
+    run(fps_loss, *inputs, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = run(fps_loss, *inputs, **options)
+    inputs.copy_(pair(500, d))
+    graph.replay()
+    torch.testing.assert_close(captured, run(fps_loss, *inputs, **options))
+
+
+@strategies
+@pytest.mark.parametrize("call", ["plain", "symmetric", "targets"])
+def test_thirty_runs_are_bitwise_equal(d, call):
+    query, doc = pair(4099, d)
+    options = every_option(4099) if call == "targets" else {"symmetric": call == "symmetric"}
+    first = run(fps_loss, query, doc, **options)
+    for _ in range(29):
+        assert_same_bits(run(fps_loss, query, doc, **options), first)
+
+
+@strategies
+def test_new_batch_sizes_compile_nothing(monkeypatch, d):
+    from triton import knobs
+
+    run(fps_loss, *pair(1000, d))
+    compiled = []
+    monkeypatch.setattr(
+        knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found["repr"])
+    )
+    for m in range(1001, 1101):
+        run(fps_loss, *pair(m, d))
+    assert not compiled
+
+
+def test_bad_target_trips_the_asynchronous_assert():
+    """In its own process: a device assert ruins the CUDA context."""
+    code = (
+        "import torch, fpsloss; x = torch.eye(2, device='cuda')\n"
+        "fpsloss.fps_loss(x, x, targets=torch.tensor([0, 2], device='cuda')).item()"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode
+    assert "targets must be" in result.stderr + result.stdout
