@@ -4,7 +4,8 @@ An op takes a `Problem` field by field, then the backend's name and `Needs` as b
 tensors. It returns a list of just the tensors that were needed.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -22,30 +23,37 @@ _FIELDS = len(Problem._fields)
 _TENSOR_FIELDS = Problem._fields.index("normalize")
 _DIFFERENTIABLE_FIELDS = Problem._fields.index("targets")
 _NEEDS = [Needs(*(bool(bits >> k & 1) for k in range(5))) for bits in range(32)]
+_PLACES = [[k for k, need in enumerate(needs) if need] for needs in _NEEDS]
 
 
 def _needs_bits(problem: Problem, outside: Tensor | None = None) -> int:
     bits = 0
     if torch.is_grad_enabled():
         for k, tensor in enumerate((*problem[:_DIFFERENTIABLE_FIELDS], outside)):
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
+            if tensor is not None and tensor.requires_grad:  # type: ignore[attr-defined]
                 bits |= 1 << k
     return bits
 
 
+def _dense(vectors: Sequence[Any]) -> list[Any]:
+    return [x if x is None else x.contiguous() for x in vectors]
+
+
 def _parse(args: Sequence[Any]) -> tuple[Problem, str, Needs, Sequence[Any]]:
-    args = [*args[:2], *[x.contiguous() if isinstance(x, Tensor) else x for x in args[2:]]]
-    return Problem(*args[:_FIELDS]), args[_FIELDS], _NEEDS[args[_FIELDS + 1]], args[_FIELDS + 2 :]
+    problem = Problem._make((*args[:3], *_dense(args[3:_TENSOR_FIELDS]), *args[_TENSOR_FIELDS:_FIELDS]))
+    return problem, args[_FIELDS], _NEEDS[args[_FIELDS + 1]], args[_FIELDS + 2 :]
 
 
-def _needed(gradients: Gradients, needs: Needs) -> list[Tensor]:
-    return [g for g, need in zip(gradients, needs, strict=True) if need and g is not None]
+def _needed(gradients: Gradients, needs: Needs) -> list[Any]:
+    return list(itertools.compress(gradients, needs))
 
 
-def _spread(needed: Iterable[Tensor], bits: int) -> list[Tensor | None]:
+def _spread(needed: Sequence[Tensor], bits: int) -> list[Tensor | None]:
     """The inverse of `_needed`."""
-    rest = list(needed)
-    return [rest.pop(0) if bits >> k & 1 else None for k in range(len(Needs._fields))]
+    spread: list[Tensor | None] = [None] * len(Needs._fields)
+    for place, gradient in zip(_PLACES[bits], needed, strict=True):
+        spread[place] = gradient
+    return spread
 
 
 def _new_carry(problem: Problem, name: str, needs: Needs) -> list[Tensor]:
@@ -68,6 +76,7 @@ def _fake_scores(*args: Any) -> list[Tensor]:
 def _gradients(*args: Any) -> list[Tensor]:
     problem, name, needs, own = _parse(args)
     backend = backends.select(name, problem.query.device)
+    own = _dense(own)
     upstream, scores, carry = Scores(*own[:3]), Scores(*own[3:6]), own[6]
     return _needed(backend.gradients(problem, scores, carry, upstream, needs), needs)
 
@@ -80,7 +89,7 @@ def _fake_gradients(*args: Any) -> list[Tensor]:
 def _reduced(*args: Any) -> list[Tensor]:
     problem, name, needs, own = _parse(args)
     backend = backends.select(name, problem.query.device)
-    loss, gradients = backend.reduced(problem, Reduction(*own), needs)
+    loss, gradients = backend.reduced(problem, Reduction._make((*_dense(own[:2]), own[2])), needs)
     return [loss, *_needed(gradients, needs)]
 
 
@@ -88,21 +97,43 @@ def _fake_reduced(*args: Any) -> list[Tensor]:
     return [_parse(args)[0].empty(), *_fake_gradients(*args)]
 
 
+def _scale_and_round(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    # On a GPU `out` rounds within the one kernel; on a CPU it goes through a copy in fp32.
+    if factor.is_cpu and factor.item() == 1:
+        return gradient.to(dtype)
+    return torch.mul(gradient, factor, out=_fake_scale_and_round(gradient, factor, dtype))
+
+
+def _fake_scale_and_round(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(gradient, dtype=dtype)
+
+
 _library = torch.library.Library("fpsloss", "DEF")
-for _name, _own, _real, _fake in [
-    ("scores", "", _scores, _fake_scores),
-    (
-        "gradients",
-        ", Tensor g_pos, Tensor g_neg, Tensor g_col, "
-        "Tensor pos, Tensor neg, Tensor col_neg, Tensor? carry",
-        _gradients,
-        _fake_gradients,
-    ),
-    ("reduced", ", Tensor? weights, Tensor? outside, bool mean", _reduced, _fake_reduced),
-]:
-    _library.define(f"{_name}({_PROBLEM}{_own}) -> Tensor[]")
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fpsloss::{_name}", _fake, lib=_library)
+
+
+def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = _library.define(schema)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fpsloss::{name}", fake, lib=_library)
+
+
+_register(f"scores({_PROBLEM}) -> Tensor[]", _scores, _fake_scores)
+_register(
+    f"gradients({_PROBLEM}, Tensor g_pos, Tensor g_neg, Tensor g_col, "
+    "Tensor pos, Tensor neg, Tensor col_neg, Tensor? carry) -> Tensor[]",
+    _gradients,
+    _fake_gradients,
+)
+_register(
+    f"reduced({_PROBLEM}, Tensor? weights, Tensor? outside, bool mean) -> Tensor[]",
+    _reduced,
+    _fake_reduced,
+)
+_register(
+    "scale_and_round(Tensor gradient, Tensor factor, ScalarType dtype) -> Tensor",
+    _scale_and_round,
+    _fake_scale_and_round,
+)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
@@ -127,6 +158,14 @@ def _first_order(gradients: list[Tensor], sources: Sequence[Tensor | None]) -> l
     if not torch.is_grad_enabled():
         return gradients
     return [_FirstOrderOnly.apply(g, *sources) for g in gradients]
+
+
+def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Scales first and rounds second, or an fp16 gradient underflows before its loss scale acts."""
+    if dtype == gradient.dtype:
+        return gradient * factor
+    rounded: Tensor = torch.ops.fpsloss.scale_and_round.default(gradient, factor.detach(), dtype)
+    return rounded
 
 
 class _General(torch.autograd.Function):
@@ -167,16 +206,14 @@ class _Reduced(torch.autograd.Function):
         )
         inputs = (*problem[:_DIFFERENTIABLE_FIELDS], outside)
         ctx.needs = needs
-        ctx.save_for_backward(*[x for k, x in enumerate(inputs) if needs >> k & 1], *outputs[1:])
+        ctx.save_for_backward(*[inputs[k] for k in _PLACES[needs]], *outputs[1:])
         return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
         inputs, needed = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-        # Scale first and round second, or an fp16 gradient underflows before its loss scale acts.
-        factor = upstream.detach()
-        scaled = [(g * factor).to(x.dtype) for g, x in zip(needed, inputs, strict=True)]
+        scaled = [_scale(g, upstream, x.dtype) for g, x in zip(needed, inputs, strict=True)]
         *gradients, d_outside = _spread(_first_order(scaled, (*inputs, upstream)), ctx.needs)
         unused = [None] * (_FIELDS - _DIFFERENTIABLE_FIELDS)
         return None, None, None, None, d_outside, *gradients, *unused

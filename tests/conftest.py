@@ -13,6 +13,8 @@ if not HAS_GPU:
 from fpsloss import backends, fps_loss  # noqa: E402
 from fpsloss.backends import contract  # noqa: E402
 
+TRITON = "fpsloss.backends.triton"
+
 
 class Target(NamedTuple):
     name: str
@@ -32,7 +34,7 @@ def gpu(*params):
 
 
 # backend[@device][:variant]. "panel" takes Triton's large-D strategy at any D, "tight" has a
-# workspace of a few rows, and the other variants are instruction sets and thread counts.
+# workspace of a few rows, "rtx" a small card's configs; the rest are instruction sets and threads.
 MAIN = [
     "cpu",
     "torch",
@@ -42,7 +44,7 @@ MAIN = [
 ]
 VARIANTS = [
     *(f"cpu:{v}" for v in ("baseline", "wide", "avx2", "avx512", "tight", "1", "5")),
-    *("torch:tight", "triton:panel:tight"),
+    *("torch:tight", "triton:rtx", "triton:panel:tight"),
     *gpu("triton@cuda:panel:tight"),
 ]
 
@@ -55,10 +57,18 @@ def _target(spec, monkeypatch):
         pytest.importorskip("triton")
         if device.type == "cpu" and HAS_GPU:
             pytest.skip("Triton runs on the GPU here, not in its interpreter")
+        if device.type == "cpu" and "rtx" not in variants:
+            # The interpreter's time goes by programs, so it gets fewer and larger ones.
+            monkeypatch.setattr(f"{TRITON}.config.ROW_TILE", (128, 1 << 15))
+            monkeypatch.setattr(f"{TRITON}.steps.RESCALE_ROWS", 128)
     threads = torch.get_num_threads()
     for variant in variants:
         if variant == "panel":
-            monkeypatch.setattr("fpsloss.backends.triton.formats.streams", lambda *_: False)
+            monkeypatch.setattr(f"{TRITON}.formats.streams", lambda *_: False)
+        elif variant == "rtx":
+            from fpsloss.backends.triton.config import Card
+
+            monkeypatch.setattr(f"{TRITON}.config.card", lambda _: Card(86, 4))
         elif variant == "tight":
             monkeypatch.setattr(contract, "WORKSPACE_BYTES", 40_000)
         elif variant.isdigit():

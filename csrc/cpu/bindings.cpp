@@ -10,6 +10,10 @@
 
 #include "job.h"
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 namespace py = pybind11;
 
 namespace fps {
@@ -66,6 +70,17 @@ Matrix to_matrix(const MatrixArgs& args) {
   return {at(data), DType(dtype), row_stride, col_stride};
 }
 
+// A large allocation is fresh memory on every call, and when rows are few or long, faulting it in
+// 4 KiB at a time takes as long as the products. This is only advice, and may be ignored.
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Address kHuge = 2 << 20;
+  if (!memory || bytes < 2 * kHuge) return;
+  const Address begin = (Address(memory) + kHuge - 1) / kHuge * kHuge;
+  madvise(at(begin), (Address(memory) + bytes - begin) / kHuge * kHuge, MADV_HUGEPAGE);
+#endif
+}
+
 void run(int entry, std::array<Index, 4> sizes, const MatrixArgs& query, const MatrixArgs& doc,
          std::array<IdsArgs, kIdKinds> ids, Addresses<3> logits, bool normalize, double norm_eps,
          Addresses<3> scores, Addresses<3> upstream, Addresses<3> reduction, double factor,
@@ -92,9 +107,13 @@ void run(int entry, std::array<Index, 4> sizes, const MatrixArgs& query, const M
     throw py::value_error("M, N, D and threads must be at least 1");
 
   Kernel* kernel = kSets.at(instruction_set).kernel;
-  const py::object scratch = allocate(kernel(job, nullptr));
+  const std::size_t bytes = kernel(job, nullptr);
+  const py::object scratch = allocate(bytes);
   void* memory = at(scratch.attr("data_ptr")().cast<Address>());
   const py::gil_scoped_release release;
+  prefer_huge_pages(memory, bytes);
+  prefer_huge_pages(job.d_query, job.m * job.d * sizeof(float));
+  prefer_huge_pages(job.d_doc, job.n * job.d * sizeof(float));
   kernel(job, memory);
 }
 

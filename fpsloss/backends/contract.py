@@ -29,13 +29,14 @@ WORKSPACE_BYTES = 256 << 20
 
 
 def compute_dtype(query: Tensor, doc: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in (query.dtype, doc.dtype) else torch.float32
+    wide = query.dtype is torch.float64 or doc.dtype is torch.float64
+    return torch.float64 if wide else torch.float32
 
 
 class Problem(NamedTuple):
     query: Tensor  # [M, D]
     doc: Tensor  # [N, D]
-    scale: Tensor  # []
+    scale: Tensor  # [], in compute_dtype(query, doc)
     bias: Tensor | None = None  # [N]
     # [M] column of each positive, i if absent. A row whose target is outside [0, N) has its
     # positive elsewhere, as against another rank's docs: its pos is 0 and has no gradient.
@@ -51,7 +52,7 @@ class Problem(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return compute_dtype(self.query, self.doc)
+        return self.scale.dtype
 
     @property
     def id_pairs(self) -> list[tuple[Tensor, Tensor]]:
@@ -59,7 +60,7 @@ class Problem(NamedTuple):
         return [(rows, cols) for rows, cols in pairs if rows is not None and cols is not None]
 
     def empty(self, *shape: int) -> Tensor:
-        return self.query.new_empty(shape, dtype=self.dtype)
+        return self.scale.new_empty(shape)
 
 
 class Scores(NamedTuple):
@@ -122,10 +123,13 @@ class Gradients(NamedTuple):
 
     @staticmethod
     def empty(problem: Problem, needs: Needs) -> "Gradients":
-        (m, d), n = problem.query.shape, problem.doc.shape[0]
-        shapes = (m, d), (n, d), (), (n,), (m,)
+        new = problem.scale.new_empty
         return Gradients(
-            *[problem.empty(*s) if need else None for s, need in zip(shapes, needs, strict=True)]
+            new(problem.query.shape) if needs.query else None,
+            new(problem.doc.shape) if needs.doc else None,
+            new(()) if needs.scale else None,
+            new(problem.doc.shape[0]) if needs.bias else None,
+            new(problem.query.shape[0]) if needs.outside else None,
         )
 
 

@@ -14,6 +14,7 @@ _DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64:
 _SCORES, _GRADIENTS, _REDUCED = range(3)
 
 _ABSENT = (0, 0, 0)
+_CPU = torch.device("cpu")
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
@@ -31,7 +32,7 @@ def _ids(rows: Tensor | None, cols: Tensor | None) -> tuple[int, ...]:
 
 
 def _allocate(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return torch.empty(size, dtype=torch.uint8, device=_CPU)
 
 
 class CpuBackend(Backend):

@@ -7,6 +7,7 @@ import torch
 
 ROW_ALIGN = 128  # operands are padded to this, which every tile divides, so loads need no mask
 RESCALE_ROWS = 32
+ROW_TILE = 32, 2048  # the most rows and entries in a program of the kernels that are linear in M
 
 
 class Format(NamedTuple):
@@ -74,14 +75,12 @@ SWEEP: dict[str, dict[tuple[int, int], Pair]] = {
     "a100": {
         (1, 64): ((128, 64, 8, 3), (64, 64, 4, 3)),
         (1, 128): ((64, 64, 4, 3), (128, 32, 8, 3)),
-        (1, 256): ((64, 16, 4, 3), (32, 32, 4, 2)),
         (2, 64): ((64, 64, 4, 3), (64, 32, 4, 3)),
         (3, 64): ((64, 32, 4, 3), (64, 16, 4, 3)),
     },
     "rtx": {
         (1, 64): ((128, 64, 8, 3), (128, 32, 8, 3)),
         (1, 128): ((64, 64, 4, 3), (128, 32, 8, 3)),
-        (1, 256): ((64, 16, 4, 3), (32, 32, 4, 2)),
         (2, 64): ((128, 32, 8, 3), (64, 32, 4, 3)),
         (3, 64): ((64, 32, 4, 3), (64, 16, 4, 3)),
     },
@@ -132,9 +131,9 @@ def panel_config(device: torch.device, fmt: Format, heavy: bool) -> Config:
 
 
 def row_tile(fmt: Format) -> tuple[int, int]:
-    """Rows a program, and entries of each at a time, for the kernels that are linear in M."""
+    """Rows a program, and entries of each at a time."""
     chunk = fmt.width if fmt.stream else min(fmt.width & -fmt.width, 256)
-    return min(2048 // chunk, 32), chunk
+    return min(ROW_TILE[0], ROW_TILE[1] // chunk), chunk
 
 
 def sweep_splits(device: torch.device, blocks: int, tiles: int) -> int:
