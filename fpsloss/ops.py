@@ -40,7 +40,9 @@ def _dense(vectors: Sequence[Any]) -> list[Any]:
 
 
 def _parse(args: Sequence[Any]) -> tuple[Problem, str, Needs, Sequence[Any]]:
-    problem = Problem._make((*args[:3], *_dense(args[3:_TENSOR_FIELDS]), *args[_TENSOR_FIELDS:_FIELDS]))
+    problem = Problem._make(
+        (*args[:3], *_dense(args[3:_TENSOR_FIELDS]), *args[_TENSOR_FIELDS:_FIELDS])
+    )
     return problem, args[_FIELDS], _NEEDS[args[_FIELDS + 1]], args[_FIELDS + 2 :]
 
 

@@ -8,11 +8,13 @@ import contextlib
 import re
 import subprocess
 import tempfile
+import weakref
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from fpsloss.backends.contract import Needs, Problem, Reduction, Scores
@@ -20,6 +22,7 @@ from fpsloss.backends.triton import BACKEND, config
 
 # The most shared memory that one block may use, from the CUDA programming guide.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+TENSOR_MEMORY_COLUMNS = 512
 
 
 class Report(NamedTuple):
@@ -92,3 +95,41 @@ def step(dtype, d, options=(), m=4096, normalize=True, needs=Needs(True, True, T
     else:
         vectors = (meta(m) if option in options else None for option in ("weights", "outside"))
         BACKEND.reduced(problem, Reduction(*vectors, mean=True), needs)
+
+
+def reports(arch, only, dtype, d, normalize, mixes):
+    with compiling(arch, only) as kernels:
+        for options in mixes:
+            step(dtype, d, options, normalize=normalize)
+    return [report(kernel) for kernel in kernels.values()]
+
+
+def kernels_after_the_first_size(d, sizes):
+    with compiling(90) as kernels:
+        step(torch.bfloat16, d, m=sizes[0])
+        first = len(kernels)
+        for m in sizes:
+            step(torch.bfloat16, d, m=m)
+    assert first
+    return len(kernels) - first
+
+
+class _Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+def peak_bytes(m, d, options):
+    """The most that a bf16 step on an H100 has allocated at once, its inputs included."""
+    with compiling(90, only=()), _Allocations() as allocations:
+        step(torch.bfloat16, d, options, m)
+    assert allocations.peak > 2 * m * d * 4
+    return allocations.peak

@@ -11,6 +11,9 @@ template <class Format>
 class Run {
   using T = typename Format::Word;
   static constexpr int L = kLanes<T>;
+  // A core prefetches past the end of its arrays, and would keep taking its neighbour's first
+  // lines.
+  static constexpr Index kSlotGap = 32 << 10;
 
  public:
   Run(const Job& job, Arena& arena)
@@ -27,6 +30,7 @@ class Run {
     for (int index = 0; index < plan_.slots(); ++index) {
       Slot slot{index, index / plan_.splits, index % plan_.splits};
       slot.docs = share({0, job.n}, slot.split, plan_.splits, kDocAlign);
+      arena.take<char>(plan_.slots() > 1 ? kSlotGap : 0);
       slot.tile = arena.take<T>(plan_.tile_size);
       slot.spare = arena.take<T>(operands_.spare_size());
       slot.kept = arena.take<T>(plan_.keep ? height * plan_.slot_tiles * plan_.tile_size : 0);

@@ -1,0 +1,73 @@
+"""Every shipped Triton config, compiled for each card without one being present."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import aot
+
+from fpsloss.backends.triton import config
+
+TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+TILE_KERNELS = ("_sweep", "_logit_tiles")
+# The plain loss runs the light configs. The others hold the most registers in the heavy ones.
+PLAIN = ()
+HEAVIEST = ("symmetric", "weights", "bias", "doc_ids", "query_ids", "outside")
+TARGETS = ("targets", "doc_ids", "bias", "general")
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """Calls a function of aot.py in a process where Triton compiles rather than interprets."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            pool.submit(os.getpid).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+def shipped():
+    """(arch, dtype, D, normalize) that reach each entry of the tables."""
+    for arch in TENSOR_CORES:
+        for planes, width in config.SWEEP[config.Card(arch, 0).family]:
+            yield arch, torch.bfloat16 if planes == 1 else torch.float32, width, planes < 3
+        for dtype, d in (
+            (torch.bfloat16, 768),
+            (torch.float32, 768),
+            (torch.float64, 32),
+            (torch.float64, 100),
+        ):
+            yield arch, dtype, d, True
+
+
+@pytest.mark.parametrize(("arch", "dtype", "d", "normalize"), list(shipped()), ids=str)
+def test_config_fits_its_card(compiler, arch, dtype, d, normalize):
+    # The kernels that are linear in M have no table, so one card and one mix of options do.
+    only = None if arch == 90 else TILE_KERNELS
+    reports = compiler(aot.reports, arch, only, dtype, d, normalize, [PLAIN, HEAVIEST, TARGETS])
+    assert sum(report.name in TILE_KERNELS for report in reports) >= 5
+    for report in reports:
+        assert report.shared <= aot.SHARED_BYTES[arch], report
+        assert report.tensor_memory <= aot.TENSOR_MEMORY_COLUMNS, report
+        assert report.spilled == 0, report
+        if report.name in TILE_KERNELS and dtype != torch.float64:
+            assert TENSOR_CORES[arch] in report.products, report
+
+
+@pytest.mark.parametrize("d", [128, 768])
+def test_new_batch_sizes_compile_nothing(compiler, d):
+    assert compiler(aot.kernels_after_the_first_size, d, range(1000, 1101)) == 0
+
+
+@pytest.mark.parametrize(
+    "options", [PLAIN, HEAVIEST, TARGETS], ids=["plain", "symmetric", "targets"]
+)
+@pytest.mark.parametrize(("m", "d"), [(1 << 20, 128), (1 << 15, 768), (1 << 17, 768)])
+def test_memory_is_linear(compiler, m, d, options):
+    # Three fp32 copies of both towers' rows, and the workspace.
+    assert compiler(aot.peak_bytes, m, d, options) < 3 * 2 * m * d * 4 + (256 << 20)
