@@ -1,10 +1,10 @@
-# Each target makes the environment and installs what it needs.
+# These targets make the environment and install what they need.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/fpsloss demo
@@ -19,8 +19,12 @@ lint: $(VENV)/.installed-test
 	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*/*)
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/pytest benchmarks
+	$(BIN)/pytest benchmarks --benchmark-quiet
 	$(BIN)/python -m benchmarks.report
+
+# Installs nothing, so that it runs offline: it takes the python that has torch and sees the GPU.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

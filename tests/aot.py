@@ -5,10 +5,12 @@ gets exactly the specialization that a launch on that card would give it.
 """
 
 import contextlib
+import multiprocessing
 import re
 import subprocess
 import tempfile
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 from unittest import mock
 
@@ -23,6 +25,12 @@ from fpsloss.backends.triton import BACKEND, config
 # The most shared memory that one block may use, from the CUDA programming guide.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 TENSOR_MEMORY_COLUMNS = 512
+TILE_KERNELS = ("_sweep", "_logit_tiles")
+
+# Mixes of options. The plain loss runs the light configs; the others strain the heavy ones most.
+PLAIN = ()
+HEAVIEST = ("symmetric", "weights", "bias", "doc_ids", "query_ids", "outside")
+TARGETS = ("targets", "doc_ids", "bias", "general")
 
 
 class Report(NamedTuple):
@@ -32,6 +40,31 @@ class Report(NamedTuple):
     registers: int
     spilled: int
     products: set[str]  # tensor-core instructions in the PTX
+
+    def faults(self, arch):
+        found = {
+            "shared memory": self.shared > SHARED_BYTES.get(arch, SHARED_BYTES[86]),
+            "tensor memory": self.tensor_memory > TENSOR_MEMORY_COLUMNS,
+            "spills": self.spilled > 0,
+        }
+        return [name for name, present in found.items() if present]
+
+
+def compiler(workers):
+    """Processes in which Triton compiles, even if this one interprets."""
+    # As text: unpickling a function of this module would import Triton too early.
+    stop_interpreting = "import os; os.environ.pop('TRITON_INTERPRET', None)"
+    spawn = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(workers, spawn, exec, (stop_interpreting,))
+
+
+def table_entries(family):
+    """(table, key, dtype, D, normalize): for each config of the family, inputs that reach it."""
+    for planes, width in config.SWEEP[family]:
+        dtype = torch.bfloat16 if planes == 1 else torch.float32
+        yield "SWEEP", (planes, width), dtype, width, planes < 3
+    for dtype in torch.bfloat16, torch.float32:
+        yield "PANEL", dtype.itemsize, dtype, 768, True
 
 
 def report(kernel):

@@ -1,48 +1,31 @@
 """Every shipped Triton config, compiled for each card without one being present."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 import aot
+from aot import HEAVIEST, PLAIN, TARGETS, TILE_KERNELS
 
 from fpsloss.backends.triton import config
 
 TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-TILE_KERNELS = ("_sweep", "_logit_tiles")
-# The plain loss runs the light configs. The others hold the most registers in the heavy ones.
-PLAIN = ()
-HEAVIEST = ("symmetric", "weights", "bias", "doc_ids", "query_ids", "outside")
-TARGETS = ("targets", "doc_ids", "bias", "general")
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    """Calls a function of aot.py in a process where Triton compiles rather than interprets."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            pool.submit(os.getpid).result()
+    with aot.compiler(1) as pool:
         yield lambda function, *args: pool.submit(function, *args).result()
 
 
 def shipped():
     """(arch, dtype, D, normalize) that reach each entry of the tables."""
     for arch in TENSOR_CORES:
-        for planes, width in config.SWEEP[config.Card(arch, 0).family]:
-            yield arch, torch.bfloat16 if planes == 1 else torch.float32, width, planes < 3
-        for dtype, d in (
-            (torch.bfloat16, 768),
-            (torch.float32, 768),
-            (torch.float64, 32),
-            (torch.float64, 100),
-        ):
-            yield arch, dtype, d, True
+        for _, _, *inputs in aot.table_entries(config.Card(arch, 0).family):
+            yield arch, *inputs
+        for d in 32, 100:
+            yield arch, torch.float64, d, True
 
 
 @pytest.mark.parametrize(("arch", "dtype", "d", "normalize"), list(shipped()), ids=str)
@@ -52,9 +35,7 @@ def test_config_fits_its_card(compiler, arch, dtype, d, normalize):
     reports = compiler(aot.reports, arch, only, dtype, d, normalize, [PLAIN, HEAVIEST, TARGETS])
     assert sum(report.name in TILE_KERNELS for report in reports) >= 5
     for report in reports:
-        assert report.shared <= aot.SHARED_BYTES[arch], report
-        assert report.tensor_memory <= aot.TENSOR_MEMORY_COLUMNS, report
-        assert report.spilled == 0, report
+        assert not report.faults(arch), report
         if report.name in TILE_KERNELS and dtype != torch.float64:
             assert TENSOR_CORES[arch] in report.products, report
 

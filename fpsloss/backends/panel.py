@@ -68,9 +68,9 @@ def panel_height(rows: int, row_bytes: int, align: int = 1) -> int:
 
 def _add_product(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
     beta = int(accumulate)
-    if a.dtype != out.dtype and a.is_cuda:
+    if a.dtype != out.dtype and not a.is_cpu:
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=beta, out=out)
-    else:  # only CUDA multiplies halves into fp32
+    else:  # a CPU cannot multiply halves into fp32
         torch.addmm(out, a.to(out.dtype), b.to(out.dtype), beta=beta, out=out)
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks of a checkout. docs/performance.md says how to run them."""

@@ -1,0 +1,29 @@
+"""The CPU rows. pytest-benchmark times one turn of fpsloss; the peers take theirs in between."""
+
+from typing import Any
+
+import pytest
+import torch
+
+from benchmarks import goals, records
+from fpsloss.bench import peers
+from fpsloss.bench.race import Race
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("row", goals.CPU, ids=lambda row: f"{row.group} {row.case.label}")
+def test_forward_and_backward(benchmark: Any, row: goals.Row) -> None:
+    others = {"eager": peers.eager} if row.group == "wide" else peers.peers(CPU)
+    if row.case.m * row.case.docs > goals.DENSE_LOGITS["cpu"]:
+        others = {}
+    race = Race(row.case, CPU, {"fpsloss": peers.ours(), **others})
+    assert race.results["fpsloss"].failure is None
+    rounds = 21 if row.case.flops < 1e10 else 7
+    benchmark.pedantic(
+        lambda: race.lap(["fpsloss"]), setup=lambda: race.lap(race.runners[1:]), rounds=rounds
+    )
+    benchmark.extra_info["ms a step"] = {
+        name: race.results[name].seconds * 1e3 for name in race.runners
+    }
+    records.save(records.path_for(CPU), CPU, row, race.results.values())
