@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -30,7 +31,8 @@ COMMON = (
     "-std=c++17 -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno "
     "-Wall -Wextra -Wno-psabi"
 )
-# The OpenMP runtime is the one torch has already loaded, so both share a thread pool.
+# The OpenMP runtime is the one torch has already loaded, so both share a thread pool. On Linux that
+# is GCC's, so g++ is preferred: a Clang build works, but starts a second pool.
 if sys.platform == "darwin":
     OPENMP, LINK = "-Xpreprocessor -fopenmp", "-bundle -undefined dynamic_lookup"
 else:
@@ -42,7 +44,7 @@ def escape(text: object) -> str:
 
 
 def ninja_file(target: Path) -> str:
-    compiler = os.environ.get("CXX", "c++")
+    compiler = os.environ.get("CXX") or shutil.which("g++") or "c++"
     includes = shlex.join(["-isystem", pybind11.get_include(), "-I", sysconfig.get_path("include")])
     objects = {"bindings.o": ("bindings.cpp", f"-O2 {includes}")}
     for name, (width, flags) in INSTRUCTION_SETS.items():

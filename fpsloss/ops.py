@@ -29,8 +29,9 @@ _PLACES = [[k for k, need in enumerate(needs) if need] for needs in _NEEDS]
 def _needs_bits(problem: Problem, outside: Tensor | None = None) -> int:
     bits = 0
     if torch.is_grad_enabled():
-        for k, tensor in enumerate((*problem[:_DIFFERENTIABLE_FIELDS], outside)):
-            if tensor is not None and tensor.requires_grad:  # type: ignore[attr-defined]
+        inputs = problem.query, problem.doc, problem.scale, problem.bias, outside
+        for k, tensor in enumerate(inputs):
+            if tensor is not None and tensor.requires_grad:
                 bits |= 1 << k
     return bits
 
@@ -43,6 +44,11 @@ def _parse(args: Sequence[Any]) -> tuple[Problem, str, Needs, Sequence[Any]]:
     problem = Problem._make(
         (*args[:3], *_dense(args[3:_TENSOR_FIELDS]), *args[_TENSOR_FIELDS:_FIELDS])
     )
+    if _needs_bits(problem):  # the autograd functions below call with gradients switched off
+        raise RuntimeError(
+            "fpsloss's ops have no gradient when called bare, as a torch.export graph calls them; "
+            "evaluate under torch.no_grad(), and train eagerly or with torch.compile"
+        )
     return problem, args[_FIELDS], _NEEDS[args[_FIELDS + 1]], args[_FIELDS + 2 :]
 
 

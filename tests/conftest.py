@@ -44,7 +44,7 @@ MAIN = [
 ]
 VARIANTS = [
     *(f"cpu:{v}" for v in ("baseline", "wide", "avx2", "avx512", "tight", "1", "5")),
-    *("torch:tight", "triton:rtx", "triton:panel:tight"),
+    *("torch:tight", "triton:rtx", "triton:rtx:panel", "triton:panel:tight"),
     *gpu("triton@cuda:panel:tight"),
 ]
 
@@ -57,6 +57,10 @@ def _target(spec, monkeypatch):
         pytest.importorskip("triton")
         if device.type == "cpu" and HAS_GPU:
             pytest.skip("Triton runs on the GPU here, not in its interpreter")
+        if device.type == "cpu":
+            import bounds
+
+            bounds.enforce(monkeypatch)
         if device.type == "cpu" and "rtx" not in variants:
             # The interpreter's time goes by programs, so it gets fewer and larger ones.
             monkeypatch.setattr(f"{TRITON}.config.ROW_TILE", (128, 1 << 15))
@@ -79,7 +83,10 @@ def _target(spec, monkeypatch):
             if variant not in INSTRUCTION_SETS:
                 pytest.skip(f"this CPU has no {variant}")
             monkeypatch.setattr(backends.load("cpu"), "instruction_set", variant)
+    # This fills torch.empty with NaN, so that a kernel that reads unwritten memory fails.
+    torch.use_deterministic_algorithms(device.type == "cpu")
     yield Target(name, device)
+    torch.use_deterministic_algorithms(False)
     torch.set_num_threads(threads)
 
 

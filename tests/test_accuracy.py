@@ -6,6 +6,7 @@ import pytest
 import torch
 from reference import FLOATS, assert_as_accurate_as_eager, exact, run
 
+from fpsloss import fps_loss
 from fpsloss.bench.dense import dense_loss
 from fpsloss.bench.meters import error
 
@@ -81,6 +82,30 @@ def test_confident_model_keeps_its_digits(backend, dtype, limit, symmetric, redu
         assert error(ours[name], value) < limit, name
 
 
+@pytest.mark.parametrize("unsure", [[], [0], [299]])
+def test_vanishing_gradients_survive_a_half_precision_panel(variant, unsure):
+    """They are about 1e-15, but for one row that a later or earlier panel may hold."""
+    doc = torch.randn(300, 128)
+    query = doc + 0.3 * torch.randn_like(doc)
+    query[unsure] += 0.5 * torch.randn(128)
+    inputs = {"query": query.bfloat16(), "doc": doc.bfloat16(), "bias": torch.zeros(300)}
+    ours, reference = run(variant.loss, **inputs, scale=45.0), exact(**inputs, scale=45.0)
+    assert reference["query"].abs().max() < 1e-9
+    for name, value in reference.items():
+        assert (ours[name] - value).norm() < 2**-7 * value.norm(), name
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("d", [128, 300])
+def test_embeddings_that_share_a_direction(variant, d, symmetric):
+    """The positive's pull nearly cancels the negatives', so it must not be rounded to bf16."""
+    query, doc = ((torch.randn(d) + 0.1 * torch.randn(2, 256, d)) / d**0.5).bfloat16()
+    options = {"scale": 1.0, "normalize": False, "symmetric": symmetric}
+    options |= {"weights": torch.rand(256) + 1}
+    ours, reference = run(variant.loss, query, doc, **options), exact(query, doc, **options)
+    assert (ours["query"] - reference["query"]).norm() < 2**-7 * reference["query"].norm()
+
+
 def test_a_column_far_below_every_row_maximum(variant):
     """At scale 100 its exponentials vanish under the rows' shifts, yet it has a softmax."""
     query = torch.tensor([1.0, 0, 0]) + 0.05 * torch.randn(40, 3)
@@ -115,6 +140,15 @@ def test_tiny_and_huge_rows(variant, size):
     """1e-14 is below eps, where F.normalize divides by eps and stops projecting."""
     query, doc = torch.randn(20, 8) * size, torch.randn(30, 8) * size
     assert_as_accurate_as_eager(variant.loss, query, doc)
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_cpu_norms_neither_overflow_nor_vanish(size):
+    query, doc, bias = torch.randn(9, 8), torch.randn(9, 8), torch.randn(9)
+    doc[0] *= size
+    ours, reference = run(fps_loss, query, doc, bias=bias), exact(query, doc, bias=bias)
+    for name, value in reference.items():
+        assert error(ours[name], value) < 1e-5, name
 
 
 def test_ids_are_compared_in_all_64_bits(variant):

@@ -1,5 +1,6 @@
 """What only a real GPU can show. The rest of the suite runs there too, through `backend`."""
 
+import functools
 import subprocess
 import sys
 
@@ -7,8 +8,9 @@ import pytest
 import torch
 from reference import assert_as_accurate_as_eager, run
 
-from fpsloss import fps_loss
+import fpsloss
 
+fps_loss = functools.partial(fpsloss.fps_loss, backend="triton")  # "auto" could fall back
 pytestmark = pytest.mark.gpu
 strategies = pytest.mark.parametrize("d", [128, 768], ids=["stream", "panel"])
 
@@ -40,6 +42,7 @@ def test_input_offsets_past_2_31(d):
 @strategies
 def test_operand_offsets_past_2_31(d):
     n = (1 << 31) // d + 1000
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 24 * n * d:
         pytest.skip("needs 48 GiB of free GPU memory")
     query, few = pair(64, d)
@@ -79,20 +82,26 @@ def every_option(m):
     return vectors | {
         "targets": ids,
         "doc_ids": ids,
-        "temperature": torch.full((), 0.1, device="cuda"),
+        "temperature": 0.1 + torch.rand((), device="cuda"),
     }
 
 
 @strategies
+@pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_cuda_graph_replays_with_new_inputs(d, reduction):
+def test_cuda_graph_replays_with_new_inputs(d, reduction, symmetric):
     """Capture fails on any host sync, so this also shows that there is none."""
-    inputs, options = pair(500, d), every_option(500) | {"reduction": reduction}
+    inputs, tensors = pair(500, d), every_option(500)
+    options = tensors | {"reduction": reduction}
+    if symmetric:
+        options |= {"symmetric": True, "targets": None}
     run(fps_loss, *inputs, **options)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = run(fps_loss, *inputs, **options)
     inputs.copy_(pair(500, d))
+    for name, value in every_option(500).items():
+        tensors[name].copy_(value)
     graph.replay()
     torch.testing.assert_close(captured, run(fps_loss, *inputs, **options))
 
@@ -119,6 +128,18 @@ def test_new_batch_sizes_compile_nothing(monkeypatch, d):
     for m in range(1001, 1101):
         run(fps_loss, *pair(m, d))
     assert not compiled
+
+
+def test_auto_picks_triton():
+    assert fpsloss.backends.auto(torch.device("cuda")).name == "triton"
+
+
+def test_users_may_allow_fp16_sums(monkeypatch):
+    query, doc = pair(300, 768)
+    expected = run(fps_loss, query, doc)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_same_bits(run(fps_loss, query, doc), expected)
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def test_bad_target_trips_the_asynchronous_assert():

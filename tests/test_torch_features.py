@@ -150,6 +150,15 @@ def test_compiled_loss_still_checks_values():
         compiled(x, x, temperature=torch.tensor(-1.0))
 
 
+@both_entries
+def test_exported_loss_evaluates_but_refuses_to_train(reduction):
+    query, doc = torch.randn(2, 5, 3)
+    exported = torch.export.export(FPSLoss(reduction=reduction), (query, doc)).module()
+    assert torch.equal(exported(query, doc), fps_loss(query, doc, reduction=reduction))
+    with pytest.raises(RuntimeError, match=r"no gradient.*torch\.export"):
+        exported(query.requires_grad_(), doc)
+
+
 def test_meta_tensors():
     x = torch.empty(1 << 20, 64, device="meta", requires_grad=True)
     fps_loss(x, x).backward()

@@ -14,7 +14,7 @@ struct Plain {
   static FPS_INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> a, Vec<T> b) { return sum + a * b; }
 };
 
-#if defined(__AVX512BF16__)
+#if defined(FPS_BFLOAT16_PAIRS)
 // Two bf16 numbers a word, neighbours along the summed index. Products are exact, sums are fp32.
 struct BFloat16Pairs {
   using Word = float;
@@ -57,7 +57,7 @@ struct Product {
   bool accumulate;
 };
 
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if defined(FPS_AVX512) || defined(__aarch64__)
 constexpr int kTileVectors = 4;  // 32 registers: 6 x 4 sums
 #else
 constexpr int kTileVectors = 2;  // 16 registers: 6 x 2 sums

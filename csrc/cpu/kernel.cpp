@@ -14,6 +14,9 @@ class Run {
   // A core prefetches past the end of its arrays, and would keep taking its neighbour's first
   // lines.
   static constexpr Index kSlotGap = 32 << 10;
+  // Where the gradient tile is rounded, the positives stay out of it: theirs is the one large entry
+  // of a row, so its rounding would not average out.
+  static constexpr bool kPositivesApart = Format::kPerWord > 1;
 
  public:
   Run(const Job& job, Arena& arena)
@@ -212,6 +215,7 @@ class Run {
         tile.gradient_from_logits(plan_.keep ? kept : tile.values, rows_, cols_);
       tile.place_positives(g_pos_);
       if (job_.d_bias) tile.sum_gradient(group.bias_pull);
+      if (kPositivesApart) tile.for_positives([](Index, Index, T& g) { g = 0; });
       if (plan_.query_side)
         operands_.pull_queries(queries, docs, tile.values,
                                query_pull(slot, queries.begin - panel.begin),
@@ -220,6 +224,13 @@ class Run {
         operands_.pull_docs(queries, docs, tile.values,
                             group.doc_pull + docs.begin * operands_.width,
                             docs_started || queries.begin > panel.begin, slot.spare);
+      if (kPositivesApart && plan_.doc_side)
+        tile.for_positives([&](Index i, Index within, T&) {
+          const Index j = docs.begin + within;
+          add_unit_row(
+              group.doc_pull + j * operands_.width, g_pos_[i] * operands_.doc_norm[j].inverse,
+              read_row(job_.query, i, job_.d, slot.spare), operands_.query_norm[i], job_.d);
+        });
     });
   }
 
@@ -237,11 +248,15 @@ class Run {
       for (Index k = 0; k < d; k += L)
         transpose(merged + k * plan_.stride, plan_.stride, slot.spare + k, stride);
       for (Index i = first; i < min(first + L, own.end); ++i) {
+        T *pull = slot.spare + (i - first) * stride, *row = slot.spare + L * stride;
+        const Index j = target(job_, i);
+        if (kPositivesApart && j >= 0 && j < job_.n)
+          add_unit_row(pull, g_pos_[i] * operands_.query_factor[i], read_row(job_.doc, j, d, row),
+                       operands_.doc_norm[j], d);
         const Norm<T> norm = operands_.query_norm[i];
-        slot.d_scale +=
-            finish_row(read_row(job_.query, i, d, slot.spare + L * stride),
-                       slot.spare + (i - first) * stride, leading_power(norm.inverse), norm.radial,
-                       scale_, d, job_.d_query ? static_cast<T*>(job_.d_query) + i * d : nullptr);
+        slot.d_scale += finish_row(read_row(job_.query, i, d, row), pull,
+                                   leading_power(norm.inverse), norm.radial, scale_, d,
+                                   job_.d_query ? static_cast<T*>(job_.d_query) + i * d : nullptr);
       }
     }
   }
@@ -288,7 +303,7 @@ std::size_t run_in(const Job& job, void* memory) {
 std::size_t kernel(const Job& job, void* memory) {
   if (job.query.dtype == DType::kFloat64 || job.doc.dtype == DType::kFloat64)
     return run_in<Plain<double>>(job, memory);
-#if defined(__AVX512BF16__)
+#if defined(FPS_BFLOAT16_PAIRS)
   // Below this size, pairing costs what it saves.
   if (job.query.dtype == DType::kBFloat16 && job.doc.dtype == DType::kBFloat16 &&
       min(min(job.m, job.n), job.d) >= 32)

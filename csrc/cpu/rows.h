@@ -62,7 +62,12 @@ struct Norm {
 template <class T>
 FPS_INLINE Norm<T> measure(const Job& job, const T* x) {
   if (!job.normalize) return {1, 0};
-  const double norm = __builtin_sqrt(dot(x, x, job.d));
+  double squares = dot(x, x, job.d);
+  if (squares == 0 || squares == kInf<double>) {  // perhaps only in fp32's range
+    squares = 0;
+    for (Index k = 0; k < job.d; ++k) squares += double(x[k]) * x[k];
+  }
+  const double norm = __builtin_sqrt(squares);
   if (norm < job.norm_eps) return {T(norm == 0 ? 1 : 1 / job.norm_eps), 0};
   return {T(1 / norm), T(1 / norm)};
 }
@@ -71,6 +76,12 @@ FPS_INLINE Norm<T> measure(const Job& job, const T* x) {
 template <class T>
 FPS_INLINE T leading_power(T x) {
   return bit_cast<T>(bit_cast<Int<T>>(x) >> kMantissaBits<T> << kMantissaBits<T>);
+}
+
+// to += coefficient * (x / norm), in an order that keeps each step in range.
+template <class T>
+FPS_INLINE void add_unit_row(T* to, T coefficient, const T* x, Norm<T> norm, Index d) {
+  for (Index k = 0; k < d; ++k) to[k] += coefficient * (x[k] * norm.inverse);
 }
 
 // `pull * factor` is the gradient at the unit row, over scale and the norm. Writes the gradient at

@@ -14,6 +14,14 @@
 #include <immintrin.h>
 #endif
 
+// A user's -march=native can switch AVX-512 on in the narrower builds too.
+#if FPS_VECTOR_BYTES == 64 && defined(__AVX512DQ__) && defined(__AVX512BW__)
+#define FPS_AVX512
+#if defined(__AVX512BF16__)
+#define FPS_BFLOAT16_PAIRS
+#endif
+#endif
+
 #define FPS_INLINE inline __attribute__((always_inline))
 
 namespace fps::FPS_ISA {
@@ -179,7 +187,7 @@ FPS_INLINE Vec<T> exp2_fraction(Vec<T> f) {
 template <class T>
 FPS_INLINE Vec<T> exp(Vec<T> x) {
   Vec<T> t = x * T(1.4426950408889634);
-#if defined(__AVX512DQ__)
+#if defined(FPS_AVX512)
   if constexpr (sizeof(T) == 4) {
     const Vec<T> f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     return _mm512_maskz_scalef_ps(0xffff, exp2_fraction<T>(f), t - f);

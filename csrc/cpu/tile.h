@@ -6,6 +6,8 @@
 
 namespace fps::FPS_ISA {
 
+FPS_INLINE Index target(const Job& job, Index i) { return job.targets ? job.targets[i] : i; }
+
 template <class T>
 class Tile {
   static constexpr int L = kLanes<T>;
@@ -140,6 +142,17 @@ class Tile {
     }
   }
 
+  // visit(query, doc within the tile, value)
+  template <class Visit>
+  FPS_INLINE void for_positives(Visit visit) const {
+    const Range candidates =
+        job_.targets ? queries : Range{max(queries.begin, docs.begin), min(queries.end, docs.end)};
+    for (Index i = candidates.begin; i < candidates.end; ++i) {
+      const Index j = target(job_, i) - docs.begin;
+      if (j >= 0 && j < count_) visit(i, j, row(j)[i - queries.begin]);
+    }
+  }
+
   const Range queries, docs;
   T* const values;  // [doc, query]
 
@@ -160,18 +173,6 @@ class Tile {
         const V dots = load(z + j * stride) * norm[j].inverse;
         store(z + j * stride, kBias ? dots * factor + bias[j] : dots * factor);
       }
-    }
-  }
-
-  // visit(query, doc within the tile, value)
-  template <class Visit>
-  FPS_INLINE void for_positives(Visit visit) const {
-    const Range candidates =
-        job_.targets ? queries : Range{max(queries.begin, docs.begin), min(queries.end, docs.end)};
-    for (Index i = candidates.begin; i < candidates.end; ++i) {
-      const Index target = job_.targets ? job_.targets[i] : i;
-      if (target >= docs.begin && target < docs.end)
-        visit(i, target - docs.begin, row(target - docs.begin)[i - queries.begin]);
     }
   }
 

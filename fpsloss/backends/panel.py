@@ -31,9 +31,6 @@ class Steps(ABC):
     problem: Problem
     query: Tensor  # [M, D] and [N, D]: the rows as the GEMMs read them, normalized if asked
     doc: Tensor
-    # Whether the panel's dtype has so little range that the gradient must be scaled into it. Only
-    # then is `bound`, which no entry of the gradient exceeds twice, not None.
-    needs_bound = False
 
     @abstractmethod
     def scan(self, rows: slice, keep: bool) -> Scores:
@@ -47,12 +44,16 @@ class Steps(ABC):
 
     @abstractmethod
     def gradient(
-        self, rows: slice, scores: Scores, upstream: Scores, bound: Tensor | None, kept: bool
+        self, rows: slice, scores: Scores, upstream: Scores, pulls: Gradients, kept: bool
     ) -> Tensor:
-        """The gradient G at the panel's logits, positives included."""
+        """The gradient G at the panel's logits; `finish` adds any positives it leaves out.
+
+        It may be multiplied by a gain, to fit its dtype. `pulls` holds what the panels above have
+        added up, to be rescaled if the gain changes.
+        """
 
     @abstractmethod
-    def finish(self, pulls: Gradients, bound: Tensor | None, needs: Needs) -> Gradients:
+    def finish(self, pulls: Gradients, needs: Needs) -> Gradients:
         """The gradients, from G @ doc, G.T @ query and G's column sums. May overwrite those."""
 
 
@@ -68,10 +69,17 @@ def panel_height(rows: int, row_bytes: int, align: int = 1) -> int:
 
 def _add_product(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
     beta = int(accumulate)
-    if a.dtype != out.dtype and not a.is_cpu:
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=beta, out=out)
-    else:  # a CPU cannot multiply halves into fp32
+    if a.dtype == out.dtype or a.is_cpu:  # a CPU cannot multiply halves into fp32
         torch.addmm(out, a.to(out.dtype), b.to(out.dtype), beta=beta, out=out)
+        return
+    # torch refuses an fp32 result while the user allows fp16 sums.
+    matmul = torch.backends.cuda.matmul
+    allowed, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, False
+    try:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=beta, out=out)
+    finally:
+        if allowed:
+            matmul.allow_fp16_accumulation = True
 
 
 def _cut(scores: Scores, rows: slice) -> Scores:
@@ -99,12 +107,10 @@ class Panels:
     def gradients(
         self, scores: Scores, upstream: Scores, needs: Needs, kept: bool = False
     ) -> Gradients:
-        bound = self._bound(*upstream)
+        def gradient(rows: slice, pulls: Gradients) -> Tensor:
+            return self.steps.gradient(rows, _cut(scores, rows), _cut(upstream, rows), pulls, kept)
 
-        def gradient(rows: slice) -> Tensor:
-            return self.steps.gradient(rows, _cut(scores, rows), _cut(upstream, rows), bound, kept)
-
-        return self._pull(gradient, bound, needs)
+        return self._pull(gradient, needs)
 
     def reduced(self, reduction: Reduction, needs: Needs) -> tuple[Tensor, Gradients]:
         whole = len(self.panels) == 1
@@ -119,41 +125,30 @@ class Panels:
     def _reduce_by_panel(self, reduction: Reduction, needs: Needs) -> tuple[Tensor, Gradients]:
         p, steps = self.problem, self.steps
         losses, d_outside = p.empty(len(p.query)), p.empty(len(p.query))
-        # No row's gradient exceeds its weight.
-        weights = losses.new_ones(1) if reduction.weights is None else reduction.weights
-        bound = self._bound(weights * reduction.factor(p))
 
-        def gradient(rows: slice) -> Tensor:
+        def gradient(rows: slice, pulls: Gradients) -> Tensor:
             weights, outside = (None if x is None else x[rows] for x in reduction[:2])
             own = reduction._replace(weights=weights, outside=outside)
             settled = steps.settle(steps.scan(rows, keep=True), own)
             losses[rows] = settled.losses
             if settled.d_outside is not None:
                 d_outside[rows] = settled.d_outside
-            return steps.gradient(rows, settled.scores, settled.upstream, bound, kept=True)
+            return steps.gradient(rows, settled.scores, settled.upstream, pulls, kept=True)
 
-        gradients = self._pull(gradient, bound, needs)
+        gradients = self._pull(gradient, needs)
         return losses.sum(), gradients._replace(outside=d_outside if needs.outside else None)
 
-    def _bound(self, *vectors: Tensor) -> Tensor | None:
-        if not self.steps.needs_bound:
-            return None
-        largest: Tensor = torch.linalg.vector_norm(torch.cat(vectors), torch.inf)
-        return largest
-
-    def _pull(
-        self, gradient: Callable[[slice], Tensor], bound: Tensor | None, needs: Needs
-    ) -> Gradients:
+    def _pull(self, gradient: Callable[[slice, Gradients], Tensor], needs: Needs) -> Gradients:
         steps = self.steps
         pulls = Gradients.empty(self.problem, Needs(needs.query_side, needs.doc, bias=needs.bias))
         if pulls.bias is not None:
             pulls.bias.zero_()
         for rows in self.panels:
-            g = gradient(rows)
+            g = gradient(rows, pulls)
             if pulls.query is not None:
                 _add_product(pulls.query[rows], g, steps.doc, accumulate=False)
             if pulls.doc is not None:
                 _add_product(pulls.doc, g.T, steps.query[rows], accumulate=rows.start > 0)
             if pulls.bias is not None:
                 pulls.bias.add_(g.sum(0, dtype=pulls.bias.dtype))
-        return steps.finish(pulls, bound, needs)
+        return steps.finish(pulls, needs)

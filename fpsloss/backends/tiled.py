@@ -107,7 +107,7 @@ class _TorchSteps(Steps):
         return Settled(losses, Scores(pos, neg, col_neg), Scores(g_pos, g_neg, g_col), d_outside)
 
     def gradient(
-        self, rows: slice, scores: Scores, upstream: Scores, bound: Tensor | None, kept: bool
+        self, rows: slice, scores: Scores, upstream: Scores, pulls: Gradients, kept: bool
     ) -> Tensor:
         columns = self.problem.columns
         neg = _finite(scores.neg)
@@ -123,7 +123,7 @@ class _TorchSteps(Steps):
         self._swap_positives(g, rows, upstream.pos[:, None])
         return g
 
-    def finish(self, pulls: Gradients, bound: Tensor | None, needs: Needs) -> Gradients:
+    def finish(self, pulls: Gradients, needs: Needs) -> Gradients:
         d_scale = None
         for tower, pull in zip(self.towers, (pulls.query, pulls.doc), strict=True):
             if pull is not None:

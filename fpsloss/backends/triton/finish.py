@@ -47,14 +47,16 @@ def _load_pull(
     k: tl.tensor,
     count: tl.int32,
     splits: tl.int32,
+    factor: tl.tensor,
     D: tl.constexpr,
     WIDTH: tl.constexpr,
     PLANES: tl.constexpr,
+    GAIN: tl.constexpr,
 ) -> tl.tensor:
     if pull.rows is None:
         g = merge_pulls(pull.sums, pull.pulls, rows, rows < count, splits, 0.0, WIDTH)
     else:
-        g = load_rows(pull.rows, (D, 1), rows, k, count, D)
+        g = load_rows(pull.rows, (D, 1), rows, k, count, D) * factor
     if pull.coefficient is not None:
         g *= tl.load(pull.coefficient + rows, rows < count, 0.0)[:, None]
     if pull.g_pos is not None:
@@ -62,7 +64,7 @@ def _load_pull(
         at = operand_at(operand, tl.maximum(partner, 0), k, WIDTH, PLANES)
         other = load_joined(at, WIDTH, PLANES, g.dtype)
         g += tl.where(partner[:, None] >= 0, g_pos[:, None] * other, 0.0)
-    return g
+    return g * (1.0 / GAIN)
 
 
 @triton.jit
@@ -88,16 +90,15 @@ def _finish_rows(
         g_pos = tl.load(pull.g_pos + rows, partner >= 0, 0.0)
     if side.d_bias is not None:
         if pull.sums is None:  # the panel driver left the column sums here
-            d_bias = tl.load(side.d_bias + rows, live, 0.0)
+            d_bias = tl.load(side.d_bias + rows, live, 0.0) * factor
             tl.debug_barrier()
         else:
             shift, total = merge_sums(pull.sums, rows, live, splits)
-            d_bias = total * tl.exp(shift) + g_pos
-        tl.store(side.d_bias + rows, d_bias * factor, live)
+            d_bias = total * tl.exp(shift)
+        tl.store(side.d_bias + rows, d_bias + g_pos, live)
 
     if side.gradient is not None or side.d_scale is not None:
         partners, strides = (other_operand, partner, g_pos), (side.row_stride, side.col_stride)
-        factor *= 1.0 / GAIN
         inverse = tl.full(rows.shape, 1.0, scale.dtype)
         if side.norms is not None:
             norm = tl.load(side.norms + rows, live, 1.0)
@@ -108,7 +109,7 @@ def _finish_rows(
         unit, products = g, g
         for first in range(0, WIDTH, CHUNK):
             k = first + tl.arange(0, CHUNK)
-            g = _load_pull(pull, partners, rows, k, count, splits, D, WIDTH, PLANES) * factor
+            g = _load_pull(pull, partners, rows, k, count, splits, factor, D, WIDTH, PLANES, GAIN)
             unit = load_rows(side.x, strides, rows, k, count, D).to(g.dtype) * inverse[:, None]
             products += g * unit
         along = tl.sum(products, 1)
@@ -119,9 +120,8 @@ def _finish_rows(
             for first in range(0, WIDTH, CHUNK):
                 k = first + tl.arange(0, CHUNK)
                 if CHUNK < WIDTH:
-                    g = (
-                        _load_pull(pull, partners, rows, k, count, splits, D, WIDTH, PLANES)
-                        * factor
+                    g = _load_pull(
+                        pull, partners, rows, k, count, splits, factor, D, WIDTH, PLANES, GAIN
                     )
                     unit = load_rows(side.x, strides, rows, k, count, D).to(g.dtype)
                     unit *= inverse[:, None]

@@ -23,6 +23,7 @@ from fpsloss.backends.triton.logits import is_positive, to_logits
 from fpsloss.backends.triton.prepare import Prepared, padded
 from fpsloss.backends.triton.settle import Merge, Reduce, settle, vectors
 
+REGAIN_BLOCK = 8192
 GROUP = tl.constexpr(8)  # programs walk this many tile rows together, so that L2 serves the docs
 
 
@@ -54,8 +55,11 @@ def _store_gradient(
     n: tl.int32,
 ) -> None:
     live = first + rows < end
-    positive = is_positive(targets, first + rows, docs, end, n, False)
-    g = tl.where(positive, (tl.load(g_pos + rows, live, 0.0) * gain)[:, None], g)
+    if targets is not None:
+        # Targets may repeat, and the doc's GEMM sums them in a fixed order. The diagonal needs no
+        # sum, so `finish` adds it, unrounded.
+        positive = is_positive(targets, first + rows, docs, end, n, False)
+        g = tl.where(positive, (tl.load(g_pos + rows, live, 0.0) * gain)[:, None], g)
     tl.store(at, narrow(g, at.dtype.element_ty), live[:, None])
 
 
@@ -163,13 +167,25 @@ def _rescale(
     _store_gradient(at, g, gain, upstream.pos, targets, first, rows, docs, end, n)
 
 
+@triton.jit(do_not_specialize=["size"])
+def _regain(
+    pull: tl.tensor, old: tl.tensor, new: tl.tensor, size: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    """Moves a sum from one bound's gain to the next. Mostly they are equal, and it is free."""
+    if tl.load(old) != tl.load(new):
+        at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        ratio = panel_gain(new) / panel_gain(old)
+        tl.store(pull + at, tl.load(pull + at, at < size) * ratio, at < size)
+
+
 class _TritonSteps(Steps):
     def __init__(self, prepared: Prepared) -> None:
         p, fmt, inputs, (m, n, *_) = prepared[:4]
         self.prepared, self.problem = prepared, p
         d = p.query.shape[1]
         self.query, self.doc = inputs.query[:m, 0, :d], inputs.doc[:n, 0, :d]
-        self.needs_bound = fmt.dtype == torch.float16
+        self.g_pos: list[Tensor] = []  # by panel
+        self.bound: Tensor | None = None  # the largest upstream gradient so far, for an fp16 panel
         heavy = bool(p.columns) or any(x is not None for x in inputs[4:])
         self.config = config = panel_config(p.query.device, fmt, heavy)
         self.col_tiles = -(-n // config.cols)
@@ -212,25 +228,44 @@ class _TritonSteps(Steps):
         settle(self.prepared, scores, reduce=reduce, upstream=upstream, factor=factor)
         return Settled(losses, scores, upstream, d_outside)
 
+    def _raise_bound(self, upstream: Scores, pulls: Gradients, done: int) -> None:
+        old = self.bound
+        seen = upstream if old is None else (*upstream, old)
+        self.bound = torch.linalg.vector_norm(torch.cat(seen), torch.inf, keepdim=True)
+        if old is None:
+            return
+        for pull in None if pulls.query is None else pulls.query[:done], pulls.doc, pulls.bias:
+            if pull is not None:
+                size = pull.numel()
+                launch(
+                    _regain, (-(-size // REGAIN_BLOCK),), pull, old, self.bound, size, REGAIN_BLOCK
+                )
+
     def gradient(
-        self, rows: slice, scores: Scores, upstream: Scores, bound: Tensor | None, kept: bool
+        self, rows: slice, scores: Scores, upstream: Scores, pulls: Gradients, kept: bool
     ) -> Tensor:
         count, n = rows.stop - rows.start, len(self.doc)
-        coefficients = vectors(scores), vectors(upstream), bound
+        self.g_pos.append(upstream.pos)
+        if self.query.dtype == torch.float16:
+            self._raise_bound(upstream, pulls, rows.start)
+        coefficients = vectors(scores), vectors(upstream), self.bound
         if kept and not self.problem.columns:
             launch(
                 _rescale,
                 (-(-count // RESCALE_ROWS) * self.col_tiles,),
-                *(self.panel, self.row_sums, *coefficients, self.problem.targets),
+                *(self.panel, self.row_sums, *coefficients, self.prepared.inputs.targets),
                 *(rows.start, rows.stop, n, RESCALE_ROWS, self.config.cols),
             )
         else:
             self._launch(rows, self.panel, None, None, *coefficients)
         return self.panel[:count, :n]
 
-    def finish(self, pulls: Gradients, bound: Tensor | None, needs: Needs) -> Gradients:
-        query, doc = Pull(rows=pulls.query), Pull(rows=pulls.doc)
-        return finish(self.prepared, query, doc, pulls, needs, bound=bound)
+    def finish(self, pulls: Gradients, needs: Needs) -> Gradients:
+        g_pos = None
+        if self.problem.targets is None:
+            g_pos = torch.cat(self.g_pos) if len(self.g_pos) > 1 else self.g_pos[0]
+        query, doc = Pull(rows=pulls.query, g_pos=g_pos), Pull(rows=pulls.doc, g_pos=g_pos)
+        return finish(self.prepared, query, doc, pulls, needs, bound=self.bound)
 
 
 def panels(prepared: Prepared) -> Panels:
