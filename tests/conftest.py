@@ -58,9 +58,9 @@ def _target(spec, monkeypatch):
         if device.type == "cpu" and HAS_GPU:
             pytest.skip("Triton runs on the GPU here, not in its interpreter")
         if device.type == "cpu":
-            import bounds
+            import interpreter
 
-            bounds.enforce(monkeypatch)
+            interpreter.install(monkeypatch)
         if device.type == "cpu" and "rtx" not in variants:
             # The interpreter's time goes by programs, so it gets fewer and larger ones.
             monkeypatch.setattr(f"{TRITON}.config.ROW_TILE", (128, 1 << 15))

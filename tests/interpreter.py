@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter refuse a load or store outside the kernel's tensors."""
+"""Makes Triton's interpreter refuse accesses outside the kernel's tensors, and run faster."""
 
 import torch
 from triton.runtime import interpreter
@@ -13,11 +13,18 @@ def _storages(value):
             yield from _storages(item)
 
 
-def enforce(monkeypatch):
-    storages = []
-    run = interpreter.InterpretedFunction.run
+def install(monkeypatch):
+    storages, patched = [], {}
+    run, patch_lang = interpreter.InterpretedFunction.run, interpreter._patch_lang
+
+    def patch_once_a_module(function):
+        """Triton repeats this at every call of a device function, which takes half of its time."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_lang(function)
+        return patched[function.__module__]
 
     def record_and_run(self, *args, **options):
+        patched.clear()
         storages[:] = _storages(args)
         return run(self, *args, **options)
 
@@ -34,5 +41,6 @@ def enforce(monkeypatch):
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, check_and_access)
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "run", record_and_run)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once_a_module)
     checked("create_masked_load", 0)
     checked("create_masked_store", 1)
