@@ -58,9 +58,9 @@ def _needed(gradients: Gradients, needs: Needs) -> list[Any]:
 
 def _spread(needed: Sequence[Tensor], bits: int) -> list[Tensor | None]:
     """The inverse of `_needed`."""
-    spread: list[Tensor | None] = [None] * len(Needs._fields)
-    for place, gradient in zip(_PLACES[bits], needed, strict=True):
-        spread[place] = gradient
+    spread: list[Tensor | None] = [None] * len(_NEEDS[bits])
+    for k, place in enumerate(_PLACES[bits]):
+        spread[place] = needed[k]
     return spread
 
 
@@ -97,23 +97,12 @@ def _fake_gradients(*args: Any) -> list[Tensor]:
 def _reduced(*args: Any) -> list[Tensor]:
     problem, name, needs, own = _parse(args)
     backend = backends.select(name, problem.query.device)
-    loss, gradients = backend.reduced(problem, Reduction._make((*_dense(own[:2]), own[2])), needs)
+    loss, gradients = backend.reduced(problem, Reduction._make((*_dense(own[1:]), own[0])), needs)
     return [loss, *_needed(gradients, needs)]
 
 
 def _fake_reduced(*args: Any) -> list[Tensor]:
     return [_parse(args)[0].empty(), *_fake_gradients(*args)]
-
-
-def _scale_and_round(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    # On a GPU `out` rounds within the one kernel; on a CPU it goes through a copy in fp32.
-    if factor.is_cpu and factor.item() == 1:
-        return gradient.to(dtype)
-    return torch.mul(gradient, factor, out=_fake_scale_and_round(gradient, factor, dtype))
-
-
-def _fake_scale_and_round(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(gradient, dtype=dtype)
 
 
 _library = torch.library.Library("fpsloss", "DEF")
@@ -133,14 +122,9 @@ _register(
     _fake_gradients,
 )
 _register(
-    f"reduced({_PROBLEM}, Tensor? weights, Tensor? outside, bool mean) -> Tensor[]",
+    f"reduced({_PROBLEM}, bool mean, Tensor? weights, Tensor? outside) -> Tensor[]",
     _reduced,
     _fake_reduced,
-)
-_register(
-    "scale_and_round(Tensor gradient, Tensor factor, ScalarType dtype) -> Tensor",
-    _scale_and_round,
-    _fake_scale_and_round,
 )
 
 
@@ -162,27 +146,36 @@ class _FirstOrderOnly(torch.autograd.Function):
         )
 
 
-def _first_order(gradients: list[Tensor], sources: Sequence[Tensor | None]) -> list[Tensor]:
-    if not torch.is_grad_enabled():
-        return gradients
+def _first_order(gradients: list[Tensor], *sources: Tensor | None) -> list[Tensor]:
     return [_FirstOrderOnly.apply(g, *sources) for g in gradients]
 
 
-def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(gradients: Sequence[Tensor], factor: Tensor, dtypes: list[torch.dtype]) -> list[Tensor]:
     """Scales first and rounds second, or an fp16 gradient underflows before its loss scale acts."""
-    if dtype == gradient.dtype:
-        return gradient * factor
-    rounded: Tensor = torch.ops.fpsloss.scale_and_round.default(gradient, factor.detach(), dtype)
-    return rounded
+    factor = factor.detach()
+    pairs = zip(gradients, dtypes, strict=True)
+    return [torch.mul(g, factor, out=torch.empty_like(g, dtype=dtype)) for g, dtype in pairs]
+
+
+def _may_hand_over(factor: Tensor) -> bool:
+    """Whether the factor is known to be 1, and no later backward will read the saved gradients."""
+    if torch.compiler.is_compiling() or type(factor) is not Tensor or not factor.is_cpu:
+        return False
+    return not torch._C._autograd._get_current_graph_task_keep_graph() and factor.item() == 1
+
+
+# Both functions take the op's other arguments as one tuple, then the inputs in the order of Needs.
+# Autograd rounds each gradient that they return to its input's dtype.
 
 
 class _General(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, needs: int, *problem: Any) -> tuple[Tensor, ...]:
-        outputs = torch.ops.fpsloss.scores.default(*problem, backend, needs)
+    def forward(ctx: Any, rest: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        args = (*inputs[:_DIFFERENTIABLE_FIELDS], *rest)
+        outputs = torch.ops.fpsloss.scores.default(*args)
         carry = outputs[3] if len(outputs) > 3 else None
-        ctx.options = (*problem[_TENSOR_FIELDS:], backend, needs)
-        ctx.save_for_backward(*problem[:_TENSOR_FIELDS], *outputs[:3], carry)
+        ctx.options = args[_TENSOR_FIELDS:]
+        ctx.save_for_backward(*args[:_TENSOR_FIELDS], *outputs[:3], carry)
         return tuple(outputs[:3])
 
     @staticmethod
@@ -193,55 +186,45 @@ class _General(torch.autograd.Function):
             needed = torch.ops.fpsloss.gradients.default(
                 *inputs, *ctx.options, *upstream, *saved[_TENSOR_FIELDS:]
             )
-        # Autograd rounds each gradient to its input's dtype.
-        gradients = _spread(_first_order(needed, (*inputs, *upstream)), ctx.options[-1])
-        return None, None, *gradients[:-1], *[None] * (_FIELDS - _DIFFERENTIABLE_FIELDS)
+        if torch.is_grad_enabled():
+            needed = _first_order(needed, *inputs, *upstream)
+        return None, *_spread(needed, ctx.options[-1])
 
 
 class _Reduced(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        backend: str,
-        needs: int,
-        weights: Tensor | None,
-        mean: bool,
-        outside: Tensor | None,
-        *problem: Any,
-    ) -> Tensor:
-        outputs: list[Tensor] = torch.ops.fpsloss.reduced.default(
-            *problem, backend, needs, weights, outside, mean
-        )
-        inputs = (*problem[:_DIFFERENTIABLE_FIELDS], outside)
-        ctx.needs = needs
-        ctx.save_for_backward(*[inputs[k] for k in _PLACES[needs]], *outputs[1:])
+    def forward(ctx: Any, rest: tuple[Any, ...], *inputs: Any) -> Tensor:
+        outputs: list[Tensor] = torch.ops.fpsloss.reduced.default(*inputs[:-1], *rest, inputs[-1])
+        ctx.needs = needs = rest[-3]
+        ctx.save_for_backward(*outputs[1:], *[inputs[k] for k in _PLACES[needs]])
         return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        inputs, needed = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-        scaled = [_scale(g, upstream, x.dtype) for g, x in zip(needed, inputs, strict=True)]
-        *gradients, d_outside = _spread(_first_order(scaled, (*inputs, upstream)), ctx.needs)
-        unused = [None] * (_FIELDS - _DIFFERENTIABLE_FIELDS)
-        return None, None, None, None, d_outside, *gradients, *unused
+        needed, inputs = saved[: len(saved) // 2], saved[len(saved) // 2 :]
+        if not _may_hand_over(upstream):
+            needed = _scaled(needed, upstream, [x.dtype for x in inputs])
+        if torch.is_grad_enabled():
+            needed = _first_order(needed, *inputs, upstream)
+        return None, *_spread(needed, ctx.needs)
 
 
-def _distinct(problem: Problem) -> Sequence[Any]:
-    """Dynamo refuses one tensor passed twice to an autograd function."""
-    if not torch.compiler.is_compiling():
-        return problem
-    return [x.view_as(x) if isinstance(x, Tensor) else x for x in problem]
+def _apply(function: Any, problem: Problem, backend: str, outside: Tensor | None, *own: Any) -> Any:
+    query, doc, scale, bias = problem[:_DIFFERENTIABLE_FIELDS]
+    if doc is query:  # Dynamo refuses one tensor passed twice
+        doc = problem.doc.view_as(problem.doc)
+    rest = *problem[_DIFFERENTIABLE_FIELDS:], backend, _needs_bits(problem, outside), *own
+    return function.apply(rest, query, doc, scale, bias, outside)
 
 
 def scores(problem: Problem, backend: str) -> Scores:
     """The general entry: differentiable scores, for any loss built from them."""
-    return Scores(*_General.apply(backend, _needs_bits(problem), *_distinct(problem)))
+    return Scores(*_apply(_General, problem, backend, None))
 
 
 def reduced(problem: Problem, reduction: Reduction, backend: str) -> Tensor:
     """The reduced entry, which saves a pass. Its weights have no gradient."""
     weights, outside, mean = reduction
-    needs = _needs_bits(problem, outside)
-    loss: Tensor = _Reduced.apply(backend, needs, weights, mean, outside, *_distinct(problem))
+    loss: Tensor = _apply(_Reduced, problem, backend, outside, mean, weights)
     return loss

@@ -78,7 +78,7 @@ def test_opcheck(backend, columns, needs):
     upstream = map(torch.randn_like, (pos, neg, col_neg))
     calls = {
         torch.ops.fpsloss.scores: args,
-        torch.ops.fpsloss.reduced: (*args, backend.to(torch.rand(5)), None, True),
+        torch.ops.fpsloss.reduced: (*args, True, backend.to(torch.rand(5)), None),
     }
     if needs:
         calls[torch.ops.fpsloss.gradients] = (

@@ -206,6 +206,13 @@ def test_backward_twice(backend, reduction):
     assert query.grad[0, 0].item() == near(-0.2689414)
 
 
+def test_a_retained_graph_shares_no_gradient_with_the_caller(backend):
+    query = backend.to(I2).clone().requires_grad_()
+    loss = backend.loss(query, I2, scale=1.0, normalize=False)
+    torch.autograd.grad(loss, query, retain_graph=True)[0].data.zero_()
+    assert torch.autograd.grad(loss, query)[0][0, 0].item() == near(TABLE[2][1])
+
+
 def test_mixed_dtypes_under_autocast(backend, dot):
     with torch.autocast(backend.device.type, torch.bfloat16):
         result = dot(I2, I2.bfloat16())
