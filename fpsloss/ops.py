@@ -65,8 +65,8 @@ def _spread(needed: Sequence[Tensor], bits: int) -> list[Tensor | None]:
 
 
 def _new_carry(problem: Problem, name: str, needs: Needs) -> list[Tensor]:
-    carries = backends.select(name, problem.query.device).carries(problem, needs)
-    return [problem.empty(*problem.query.shape)] if carries else []
+    shape = backends.select(name, problem.query.device).carry_shape(problem, needs)
+    return [] if shape is None else [problem.empty(*shape)]
 
 
 def _scores(*args: Any) -> list[Tensor]:

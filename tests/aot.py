@@ -122,7 +122,7 @@ def step(dtype, d, options=(), m=4096, normalize=True, needs=Needs(True, True, T
     )
     needs = needs._replace(bias="bias" in options and needs.doc, outside="outside" in options)
     if "general" in options:
-        carry = meta(m, d) if BACKEND.carries(problem, needs) else None
+        carry = meta(m, d) if BACKEND.carry_shape(problem, needs) else None
         scores = BACKEND.scores(problem, carry)
         BACKEND.gradients(problem, scores, carry, Scores.empty(problem), needs)
     else:

@@ -130,6 +130,21 @@ def test_dropped_columns_equal_absent_ones(variant, dtype, low, reduction):
         assert error(ours[name], value) < (2e-5 if dtype == torch.float32 else 2e-2), name
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rows_at_a_large_d_survive_a_first_backward(variant, dtype, symmetric):
+    """What forward carries over to backward must come out of one backward unchanged."""
+    query, doc = torch.randn(70, 260).to(dtype), torch.randn(130, 260).to(dtype)
+
+    def used_once_already(query, doc, **options):
+        rows = variant.loss(query, doc, **options)
+        torch.autograd.grad(rows[0], (query, doc), retain_graph=True)
+        return rows
+
+    options = {"symmetric": symmetric, "reduction": "none", "upstream": torch.randn(70)}
+    assert_as_accurate_as_eager(used_once_already, query, doc, **options)
+
+
 def test_scale_zero_has_a_gradient(variant):
     query, doc = torch.randn(20, 8), torch.randn(30, 8)
     assert_as_accurate_as_eager(variant.loss, query, doc, scale=torch.tensor(0.0))

@@ -130,6 +130,15 @@ def test_compiles_once_for_dynamic_shapes(backend, call):
             torch.testing.assert_close(run(compiled, **inputs), run(loss, **inputs))
 
 
+@pytest.mark.parametrize("d", [8, 300])
+def test_compiled_rows_carry_state_to_backward(backend, d):
+    loss = functools.partial(fps_loss, reduction="none", backend=backend.name)
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m in 20, 70:
+        query, doc = backend.to(torch.randn(m, d)), backend.to(torch.randn(m + 3, d))
+        torch.testing.assert_close(run(compiled, query, doc), run(loss, query, doc))
+
+
 @both_entries
 def test_compiled_module_takes_one_tensor_twice(backend, reduction):
     module = FPSLoss(5.0, learnable_scale=True, reduction=reduction, backend=backend.name)

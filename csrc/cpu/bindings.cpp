@@ -83,7 +83,7 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size
 
 void run(int entry, std::array<Index, 4> sizes, const MatrixArgs& query, const MatrixArgs& doc,
          std::array<IdsArgs, kIdKinds> ids, Addresses<3> logits, bool normalize, double norm_eps,
-         Addresses<3> scores, Addresses<3> upstream, Addresses<3> reduction, double factor,
+         Addresses<4> scores, Addresses<3> upstream, Addresses<3> reduction, double factor,
          Addresses<5> gradients, std::size_t instruction_set, int threads, Index workspace_limit,
          const py::function& allocate) {
   Job job{};
@@ -97,6 +97,7 @@ void run(int entry, std::array<Index, 4> sizes, const MatrixArgs& query, const M
   job.scale = at(logits[0]), job.bias = at(logits[1]), job.targets = at<std::int64_t>(logits[2]);
   job.normalize = normalize, job.norm_eps = norm_eps;
   job.pos = at(scores[0]), job.neg = at(scores[1]), job.col_neg = at(scores[2]);
+  job.logits = at(scores[3]);
   job.g_pos = at(upstream[0]), job.g_neg = at(upstream[1]), job.g_col = at(upstream[2]);
   job.weights = at(reduction[0]), job.outside = at(reduction[1]), job.loss = at(reduction[2]);
   job.factor = factor;
@@ -112,6 +113,7 @@ void run(int entry, std::array<Index, 4> sizes, const MatrixArgs& query, const M
   void* memory = at(scratch.attr("data_ptr")().cast<Address>());
   const py::gil_scoped_release release;
   prefer_huge_pages(memory, bytes);
+  prefer_huge_pages(job.logits, job.m * job.n * sizeof(float));
   prefer_huge_pages(job.d_query, job.m * job.d * sizeof(float));
   prefer_huge_pages(job.d_doc, job.n * job.d * sizeof(float));
   kernel(job, memory);
@@ -124,5 +126,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::list names;
   for (const auto& set : fps::kSets) names.append(set.name);
   module.attr("INSTRUCTION_SETS") = py::tuple(names);
+  module.attr("TILE_QUERIES") = fps::kTileQueries;
+  module.attr("KEEP_WHOLE_DIM") = fps::kKeepWholeDim;
   module.def("run", &fps::run);
 }

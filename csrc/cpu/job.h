@@ -27,6 +27,9 @@ struct Ids {
 };
 
 constexpr int kIdKinds = 2;
+constexpr Index kTileQueries = 64;
+constexpr Index kKeepWholeDim =
+    256;  // from this D on, a pass costs more than a trip through memory
 
 // Untyped vectors hold doubles if either matrix does, else floats. Null means absent or unwanted.
 struct Job {
@@ -40,6 +43,7 @@ struct Job {
   double norm_eps;
 
   void *pos, *neg, *col_neg;          // written by kScores, read by kGradients
+  void* logits;                       // likewise, if given: [M / kTileQueries, N, kTileQueries]
   const void *g_pos, *g_neg, *g_col;  // kGradients
   const void *weights, *outside;      // kReduced
   double factor;                      // kReduced: multiplies every weight

@@ -125,12 +125,15 @@ class Run {
       fill<T>(leader(slot.group).bias_pull + slot.docs.begin, round_up(slot.docs.size(), L), 0);
   }
 
-  // visit(queries, docs, where that tile is kept). Docs are outermost: they are the larger stream.
+  // visit(queries, docs, where that tile is kept or null). Docs are outermost: they are the larger
+  // stream.
   template <class Visit>
   void each_tile(const Slot& slot, Range panel, Visit visit) const {
-    T* kept = slot.kept;
+    T* kept = plan_.keep ? slot.kept : nullptr;
     for (Index j = slot.docs.begin; j < slot.docs.end; j += kTileDocs)
       for (Index i = panel.begin; i < panel.end; i += kTileQueries) {
+        if (job_.logits)
+          kept = static_cast<T*>(job_.logits) + (i / kTileQueries * job_.n + j) * plan_.stride;
         visit(Range{i, min(i + kTileQueries, panel.end)},
               Range{j, min(j + kTileDocs, slot.docs.end)}, kept);
         if (plan_.keep) kept += plan_.tile_size;
@@ -143,7 +146,7 @@ class Run {
 
   void scan_panel(Slot& slot, Range panel) {
     each_tile(slot, panel, [&](Range queries, Range docs, T* kept) {
-      const Tile<T> tile = tile_at(queries, docs, plan_.keep ? kept : slot.tile);
+      const Tile<T> tile = tile_at(queries, docs, kept ? kept : slot.tile);
       operands_.dots(queries, docs, tile.values);
       tile.make_logits(pos_);
       tile.sum_columns(cols_.part_shift(slot.group), cols_.part_total(slot.group));
@@ -205,14 +208,14 @@ class Run {
     const Slot& group = leader(slot.group);
     each_tile(slot, panel, [&](Range queries, Range docs, const T* kept) {
       const Tile<T> tile = tile_at(queries, docs, slot.tile);
-      if (!plan_.keep) {
+      if (!kept) {
         operands_.dots(queries, docs, tile.values);
         tile.make_logits(nullptr);
       }
       if (keeps_exp())
         tile.gradient_from_exp(kept, rows_);
       else
-        tile.gradient_from_logits(plan_.keep ? kept : tile.values, rows_, cols_);
+        tile.gradient_from_logits(kept ? kept : tile.values, rows_, cols_);
       tile.place_positives(g_pos_);
       if (job_.d_bias) tile.sum_gradient(group.bias_pull);
       if (kPositivesApart) tile.for_positives([](Index, Index, T& g) { g = 0; });

@@ -10,7 +10,6 @@
 
 namespace fps::FPS_ISA {
 
-constexpr Index kTileQueries = 64;
 constexpr Index kTileDocs = 96;
 constexpr Index kDocAlign = 16;  // a slot's docs start on a vector of any width
 
@@ -49,7 +48,6 @@ Plan make_plan(const Job& job) {
       256 << 10;  // of a slot's kept tiles, where few docs allow a tall panel
   constexpr Index kStreamedBytes = 4
                                    << 20;  // docs past this come from memory, so panels grow taller
-  constexpr Index kKeepWholeDim = 256;     // from here a pass costs more than a trip through memory
   constexpr Index kBytes = sizeof(T);
 
   Plan plan{};

@@ -144,9 +144,12 @@ class Backend(ABC):
     def describe(self) -> str:
         """One line for `fpsloss info`."""
 
-    def carries(self, problem: Problem, needs: Needs) -> bool:
-        """Whether `scores` should fill an [M, D] `carry` that saves `gradients` a pass."""
-        return False
+    def carry_shape(self, problem: Problem, needs: Needs) -> tuple[int, ...] | None:
+        """Of a `carry` for `scores` to fill, if that would save `gradients` a pass.
+
+        Sizes may be symbolic here.
+        """
+        return None
 
     @abstractmethod
     def scores(self, problem: Problem, carry: Tensor | None) -> Scores: ...

@@ -50,16 +50,26 @@ class CpuBackend(Backend):
     def describe(self) -> str:
         return f"C++, {self.instruction_set}, {torch.get_num_threads()} threads"
 
+    def carry_shape(self, problem: Problem, needs: Needs) -> tuple[int, ...] | None:
+        """The logits themselves, where a pass costs more than a trip through memory."""
+        (m, d), n, lanes = problem.query.shape, problem.doc.shape[0], native.TILE_QUERIES
+        if d < native.KEEP_WHOLE_DIM or not needs.logits:
+            return None
+        tiles = (m + lanes - 1) // lanes
+        # Half of the workspace, since the call's own scratch comes on top.
+        fits = tiles * n * lanes * problem.dtype.itemsize <= contract.WORKSPACE_BYTES // 2
+        return (tiles, n, lanes) if fits else None
+
     def scores(self, problem: Problem, carry: Tensor | None) -> Scores:
         scores = Scores.empty(problem)
-        self._run(_SCORES, problem, Gradients(), scores=scores)
+        self._run(_SCORES, problem, Gradients(), scores=(*scores, carry))
         return scores
 
     def gradients(
         self, problem: Problem, scores: Scores, carry: Tensor | None, upstream: Scores, needs: Needs
     ) -> Gradients:
         gradients = Gradients.empty(problem, needs)
-        self._run(_GRADIENTS, problem, gradients, scores=scores, upstream=upstream)
+        self._run(_GRADIENTS, problem, gradients, scores=(*scores, carry), upstream=upstream)
         return gradients
 
     def reduced(
@@ -75,7 +85,7 @@ class CpuBackend(Backend):
         entry: int,
         p: Problem,
         gradients: Gradients,
-        scores: Scores | None = None,
+        scores: tuple[Tensor | None, ...] | None = None,
         upstream: Scores | None = None,
         reduction: tuple[Tensor | None, ...] | None = None,
         factor: float = 1.0,
@@ -89,7 +99,7 @@ class CpuBackend(Backend):
             _addresses(p.scale, p.bias, p.targets),
             p.normalize,
             contract.NORM_EPS,
-            _addresses(*scores) if scores else _ABSENT,
+            _addresses(*scores) if scores else (*_ABSENT, 0),
             _addresses(*upstream) if upstream else _ABSENT,
             _addresses(*reduction) if reduction else _ABSENT,
             factor,

@@ -37,8 +37,9 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return f"Triton {triton.__version__}" + (", interpreted" if INTERPRETED else "")
 
-    def carries(self, problem: Problem, needs: Needs) -> bool:
-        return stream.carries(problem, needs) and choose_format(problem).stream
+    def carry_shape(self, problem: Problem, needs: Needs) -> tuple[int, ...] | None:
+        carries = stream.carries(problem, needs) and choose_format(problem).stream
+        return tuple(problem.query.shape) if carries else None
 
     def scores(self, problem: Problem, carry: Tensor | None) -> Scores:
         with _prepared(problem) as prepared:
