@@ -99,6 +99,7 @@ def compiling(arch, only=None):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(torch, "addmm", lambda *_, **__: None),  # noqa: PT008 (a Mock keeps its arguments)
         mock.patch.object(config, "card", return_value=config.Card(arch, 132)),
     ):
         yield kernels

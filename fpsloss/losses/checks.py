@@ -86,7 +86,7 @@ def scalar(name: str, value: float | Tensor, query: Tensor, dtype: torch.dtype) 
 
 def number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, float | int | Real):
-        raise TypeError(f"{name} must be a number or a one-element tensor; got {_describe(value)}")
+        raise TypeError(f"{name} must be a number; got {_describe(value)}")
 
 
 def positive(name: str, value: float) -> None:

@@ -132,19 +132,8 @@ def _check_options(
     checks.option("backend", backend, _BACKENDS)
 
 
-def _resolve_scale(
-    scale: float | Tensor | None, temperature: float | Tensor | None, normalize: bool
-) -> float | Tensor:
-    if isinstance(temperature, Tensor):
-        # A NaN passes, and makes the loss NaN like any other.
-        checks.values("temperature", temperature, ~(temperature <= 0), "positive")
-        return 1 / temperature
-    if temperature is not None:
-        checks.positive("temperature", temperature)
-        return 1 / temperature
-    if scale is None:
-        return 20.0 if normalize else 1.0
-    return scale
+def _default_scale(normalize: bool) -> float:
+    return 20.0 if normalize else 1.0
 
 
 def _scale(
@@ -154,9 +143,18 @@ def _scale(
     query: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
+    if temperature is None:
+        scale = _default_scale(normalize) if scale is None else scale
+        return checks.scalar("scale", scale, query, dtype)
     if isinstance(temperature, Tensor):
         temperature = checks.scalar("temperature", temperature, query, dtype)
-    return checks.scalar("scale", _resolve_scale(scale, temperature, normalize), query, dtype)
+        # A NaN passes, and makes the loss NaN like any other.
+        checks.values("temperature", temperature, ~(temperature <= 0), "positive")
+        return temperature.reciprocal()
+    checks.positive("temperature", temperature)
+    if torch.compiler.is_compiling():  # torch 2.11 recompiles for each value of a divided float
+        return checks.scalar("temperature", temperature, query, dtype).reciprocal()
+    return checks.scalar("temperature", 1 / temperature, query, dtype)
 
 
 def _targets(
@@ -239,12 +237,14 @@ class FPSLoss(torch.nn.Module):
         super().__init__()
         _check_options(scale, temperature, normalize, symmetric, reduction, backend)
         checks.flag("learnable_scale", learnable_scale)
-        for name, value in ("scale", scale), ("temperature", temperature):
-            if value is not None:
-                checks.number(name, value)
+        if temperature is not None:
+            checks.positive("temperature", temperature)
+            scale = 1 / temperature
+        scale = _default_scale(normalize) if scale is None else scale
+        checks.number("scale", scale)
         if max_scale is not None:
             checks.positive("max_scale", max_scale)
-        self.initial_scale = float(_resolve_scale(scale, temperature, normalize))
+        self.initial_scale = float(scale)
         self.max_scale = max_scale
         self.normalize, self.symmetric = normalize, symmetric
         self.reduction, self.backend = reduction, backend

@@ -15,7 +15,7 @@ from fpsloss.backends.triton.device import (
     operand_at,
     panel_gain,
 )
-from fpsloss.backends.triton.prepare import Prepared, divisor, load_rows
+from fpsloss.backends.triton.prepare import Prepared, inverse_norm, load_rows
 from fpsloss.backends.triton.settle import merge_pulls, merge_sums
 
 
@@ -102,7 +102,7 @@ def _finish_rows(
         inverse = tl.full(rows.shape, 1.0, scale.dtype)
         if side.norms is not None:
             norm = tl.load(side.norms + rows, live, 1.0)
-            inverse = 1.0 / divisor(norm)
+            inverse = inverse_norm(norm)
 
         # The gradient's part along the unit row is also that row's part of the scale's gradient.
         g = tl.zeros([rows.shape[0], CHUNK], scale.dtype)

@@ -47,9 +47,10 @@ def load_rows(
 
 
 @triton.jit
-def divisor(norm: tl.tensor) -> tl.tensor:
+def inverse_norm(norm: tl.tensor) -> tl.tensor:
     eps = tl.full(norm.shape, NORM_EPS, norm.dtype)
-    return tl.where(norm == 0, 1.0, tl.where(norm < eps, eps, norm))
+    divisor = tl.where(norm == 0, 1.0, tl.where(norm < eps, eps, norm))
+    return 1.0 / divisor if norm.dtype == tl.float64 else tl.div_rn(1.0, divisor)
 
 
 @triton.jit
@@ -79,14 +80,11 @@ def _prepare_rows(
         total = tl.sum(squares, 1)
         norm = tl.sqrt(total) if ACC == tl.float64 else tl.sqrt_rn(total)
         tl.store(norms + rows, norm, rows < count)
-        length = divisor(norm)[:, None] * (1.0 / GAIN)
+        inverse = inverse_norm(norm)[:, None] * GAIN
     for first in range(0, WIDTH, CHUNK):
         chunk = load_rows(x, strides, rows, first + k, count, D).to(ACC)
         if norms is not None:
-            if ACC == tl.float64:
-                chunk = chunk / length
-            else:
-                chunk = tl.div_rn(chunk, tl.broadcast_to(length, chunk.shape))
+            chunk *= inverse
         planes = split(chunk, DTYPE, PLANES)
         at = operand_at(operand, rows, first + k, WIDTH, PLANES)
         for plane in tl.static_range(PLANES):
