@@ -65,6 +65,15 @@ def growth_table(found: list[Record]) -> str:
     return _markdown(("M", "fpsloss, ms", "fpsloss, MiB", "Eager, MiB", "Leanest peer, MiB"), lines)
 
 
+def interfaces_table(found: list[Record]) -> str:
+    rows = list(_rows(found, "interfaces"))
+    names = [name for name, record in rows[0][1].items() if record.is_ours or name == "eager"]
+    lines: list[Sequence[str]] = [(name, *(_ms(ran[name]) for _, ran in rows)) for name in names]
+    fastest = (records.fastest_peer(ran) for _, ran in rows)
+    lines.append(("fastest peer", *(_ms(peer) for peer in fastest if peer)))
+    return _markdown(("ms", *(row.case.label for row, _ in rows)), lines)
+
+
 def setting(found: list[Record]) -> str:
     last = found[-1]
     timed = ", ".join(sorted({r.contender for r in found if not r.failure and not r.is_ours}))
@@ -100,7 +109,7 @@ def main() -> None:
     found = records.read(parser.parse_args().csv)
     page = DOCS / "performance.md"
     text = page.read_text()
-    for part in setting, goals_table, wide_table, growth_table:
+    for part in setting, goals_table, wide_table, growth_table, interfaces_table:
         start, end = f"<!-- {part.__name__} -->", "<!-- end -->"
         before, after = re.split(f"{start}.*?{end}", text, flags=re.DOTALL)
         text = f"{before}{start}\n{part(found)}\n{end}{after}"

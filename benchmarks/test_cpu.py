@@ -6,10 +6,17 @@ import pytest
 import torch
 
 from benchmarks import goals, records
+from fpsloss import FPSLoss
 from fpsloss.bench import peers
 from fpsloss.bench.race import Race
 
 CPU = torch.device("cpu")
+INTERFACES: dict[str, peers.Builder] = {
+    "fpsloss module": lambda case, _: FPSLoss(case.scale),
+    "fpsloss module, learnable scale": lambda case, _: FPSLoss(case.scale, learnable_scale=True),
+    "fpsloss compiled": lambda case, _: torch.compile(FPSLoss(case.scale), fullgraph=True),
+    "fpsloss torch backend": peers.ours("torch"),
+}
 
 
 @pytest.mark.parametrize("row", goals.CPU, ids=lambda row: f"{row.group} {row.case.label}")
@@ -17,6 +24,8 @@ def test_forward_and_backward(benchmark: Any, row: goals.Row) -> None:
     others = {"eager": peers.eager} if row.group == "wide" else peers.peers(CPU)
     if row.case.m * row.case.docs > goals.DENSE_LOGITS["cpu"]:
         others = {}
+    if row.group == "interfaces":
+        others = others | INTERFACES
     race = Race(row.case, CPU, {"fpsloss": peers.ours(), **others})
     assert race.results["fpsloss"].failure is None
     rounds = 21 if row.case.flops < 1e10 else 7
