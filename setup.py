@@ -74,8 +74,9 @@ class NinjaBuild(build_ext):
         if subprocess.call([Path(ninja.BIN_DIR) / "ninja", "-C", folder]):
             raise SystemExit(
                 "fpsloss: the C++ kernel did not build; the compiler's message is above. It needs "
-                "GCC 11+ or Clang 14+ with OpenMP (set CXX to pick one). FPSLOSS_BUILD_CPU=0 "
-                "installs without it, and CPU tensors then take the slower torch backend."
+                "C++17 and OpenMP, as in GCC 12 or Clang 14 (set CXX to pick one). "
+                "FPSLOSS_BUILD_CPU=0 installs without it, and CPU tensors then take the slower "
+                "torch backend."
             )
 
 
