@@ -7,7 +7,6 @@ import torch
 from fpsloss.bench.cases import Case
 
 BF16, FP16, FP64 = torch.bfloat16, torch.float16, torch.float64
-DENSE_LOGITS = {"cpu": 1 << 28, "cuda": 1 << 31}  # past this, peers are left out
 
 
 class Row(NamedTuple):

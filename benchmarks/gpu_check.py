@@ -66,7 +66,7 @@ def time_case(case: Case, device: torch.device, peer_names: list[str]) -> list[R
     ours = [name for name in backends.NAMES if name != "cpu" and not backends.refusal(name, device)]
     builders = {f"fpsloss {name}": peers.ours(name) for name in ours}
     builders |= {name: peers.peers(torch.device("cuda"))[name] for name in peer_names}
-    if case.m * case.docs > goals.DENSE_LOGITS["cuda"]:
+    if peers.too_large(case, "cuda"):
         builders = {name: builders[name] for name in builders if name.startswith("fpsloss")}
         builders.pop("fpsloss torch")
     race = Race(case, device, builders)

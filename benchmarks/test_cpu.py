@@ -22,7 +22,7 @@ INTERFACES: dict[str, peers.Builder] = {
 @pytest.mark.parametrize("row", goals.CPU, ids=lambda row: f"{row.group} {row.case.label}")
 def test_forward_and_backward(benchmark: Any, row: goals.Row) -> None:
     others = {"eager": peers.eager} if row.group == "wide" else peers.peers(CPU)
-    if row.case.m * row.case.docs > goals.DENSE_LOGITS["cpu"]:
+    if peers.too_large(row.case, "cpu"):
         others = {}
     if row.group == "interfaces":
         others = others | INTERFACES

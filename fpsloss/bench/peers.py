@@ -139,3 +139,8 @@ _GPU: dict[str, Builder] = {
 
 def peers(device: torch.device) -> dict[str, Builder]:
     return _ANY_DEVICE | (_GPU if device.type == "cuda" else {})
+
+
+def too_large(case: Case, device_type: str) -> bool:
+    """Whether to leave the peers out: the dense ones hold several copies of the logits."""
+    return case.m * case.docs > (1 << 28 if device_type == "cpu" else 1 << 31)

@@ -12,10 +12,6 @@ from fpsloss.bench.meters import hardware
 from fpsloss.bench.race import Race, Result
 from fpsloss.cli.output import console, fail, table
 
-# Dense peers hold several copies of the logits. A GPU refuses what it cannot hold, but on a CPU
-# the system would kill the process.
-MAX_DENSE_CPU_LOGITS = 1 << 28
-
 
 class DType(StrEnum):
     float32 = "float32"
@@ -52,7 +48,8 @@ def bench(
     if not all_peers:
         others = {name: others[name] for name in ("eager", "linear_cross_entropy")}
     console.print(f"{case.label} on {hardware(where)}, forward and backward\n")
-    if where.type == "cpu" and case.m * case.docs > MAX_DENSE_CPU_LOGITS:
+    # A GPU refuses what it cannot hold, but on a CPU the system would kill the process.
+    if where.type == "cpu" and peers.too_large(case, "cpu"):
         console.print("Peers are left out: their logits would take gigabytes.\n")
         others = {}
 
