@@ -26,7 +26,7 @@ CPU = [
     Row("goals", Case(8192, 128, symmetric=True), 1.7),
     *(Row("interfaces", case) for case in (Case(300, 48), Case(5000, 96))),
     *(Row("growth", Case(1 << power, 64)) for power in range(9, 17)),
-    # Shapes, dtypes and data that the kernel was not tuned to. None may be slower than eager.
+    # Other shapes, dtypes and data. None may be slower than eager.
     *(
         Row("wide", case, 1)
         for case in [

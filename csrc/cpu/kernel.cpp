@@ -307,7 +307,7 @@ std::size_t kernel(const Job& job, void* memory) {
   if (job.query.dtype == DType::kFloat64 || job.doc.dtype == DType::kFloat64)
     return run_in<Plain<double>>(job, memory);
 #if defined(FPS_BFLOAT16_PAIRS)
-  // Below this size, pairing costs what it saves.
+  // Smaller problems have little product to speed up, and keep fp32's accuracy.
   if (job.query.dtype == DType::kBFloat16 && job.doc.dtype == DType::kBFloat16 &&
       min(min(job.m, job.n), job.d) >= 32)
     return run_in<BFloat16Pairs>(job, memory);

@@ -15,7 +15,8 @@ from fpsloss.backends.triton.device import NORM_EPS, UNIT_GAIN, operand_at, spli
 class Inputs(NamedTuple):
     """What the kernels read of a problem. An absent option is None, and compiles away.
 
-    All is padded to whole tiles: a mask on a vector's load costs Triton 3.6 half a sweep's work.
+    All is padded to whole tiles: under Triton 3.6, a masked load of a vector makes a sweep's loop
+    half as many instructions longer.
     """
 
     query: Tensor  # [rows, planes, width], padded with zeros
