@@ -45,7 +45,7 @@ def cached_embed(
         raise ValueError(f"chunk_size has {len(sizes)} entries for {len(pairs)} pairs")
     columns = [_Column(*pair, size) for pair, size in zip(pairs, sizes, strict=True)]
     tensors = [x for column in columns for chunk in column.chunks for x in _tensors(chunk)]
-    owners = (_owner(column.tower) for column in columns)
+    owners = (module_of(column.tower) for column in columns)
     setting = replay.Setting([*modules, *(x for x in owners if x is not None)], tensors)
 
     anchor = torch.empty(0, requires_grad=True)  # the towers' parameters are not in the graph
@@ -56,9 +56,10 @@ def cached_embed(
     return embeddings
 
 
-def _owner(tower: object) -> nn.Module | None:
+def module_of(tower: object) -> nn.Module | None:
+    """The module that a tower is, or is a method of."""
     if isinstance(tower, functools.partial):
-        return _owner(tower.func)
+        return module_of(tower.func)
     owner = tower if isinstance(tower, nn.Module) else getattr(tower, "__self__", None)
     return owner if isinstance(owner, nn.Module) else None
 

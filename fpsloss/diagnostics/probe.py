@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpsloss.grad_cache import Tower, _owner
+from fpsloss.grad_cache import Tower, module_of
 from fpsloss.replay import RandomState
 
 TOLERANCE = 1e-3  # of a cosine that counts as 0
@@ -23,7 +23,7 @@ class Probe:
 
     def __init__(self, tower: Tower, inputs: Any) -> None:
         self.tower, self.inputs, self._random = tower, inputs, RandomState(_devices())
-        owner = _owner(tower)
+        owner = module_of(tower)
         self._modules = [] if owner is None else list(owner.modules())
 
     @contextlib.contextmanager
