@@ -13,7 +13,8 @@ import pandas as pd
 
 from fpsloss.twotower import InputError, export
 from fpsloss.twotower.config import DataConfig
-from fpsloss.twotower.data import read_log
+from fpsloss.twotower.data import read_log, read_queries
+from fpsloss.twotower.files import Table
 
 BIG = str(2**64 - 1)
 CLEAN = f"""user_id,item_id,rating,date
@@ -104,6 +105,11 @@ def test_without_a_header_the_first_columns_are_query_and_doc(file, caplog):
         (dated("2024-02-13", "soon", "2024-03-01"), "'soon', in row 2 of column 'date'"),
         (CLEAN.replace("1.5", "good"), "'good', in row 1 of column 'rating'"),
         (CLEAN.replace("1.5", '"1,500"'), "decimal comma or a thousands separator"),
+        (CLEAN.replace(",", ";").replace("1.5", "1.500"), "decimal point or a thousands separator"),
+        ("user,item\r\n1,2\n3,4\r\n", "mixed line ends"),
+        # Past the sniffer's sample, where DuckDB's lenient mode would cut the row short.
+        pytest.param("user,item\n" + "1,2\n" * 30000 + "3,4,5\n", "Line: 30002", id="late cell"),
+        pytest.param("user,item\n" + "1,2\n" * 30000 + "3,4\r\n5,6", "mixed line", id="late CR"),
         ("user,item,label\na,b,0\n", "no row .* positive 'label'"),
     ],
 )
@@ -115,6 +121,61 @@ def test_a_mistake_or_a_doubt_is_named(file, text, message):
 def test_an_option_settles_a_doubt(file):
     text = dated("03/02/2024", "01/02/2024", "01/03/2024").replace("1.5", '"1,500"')
     assert rows(file(text), time_format="%d/%m/%Y", decimal=",") == ROWS
+
+
+@pytest.mark.parametrize(("decimal", "group"), [",.", ".,"])
+def test_a_decimal_mark_drops_only_the_marks_between_thousands(file, decimal, group):
+    def numbers(source):
+        return Table(source, DataConfig(decimal=decimal)).numbers(0).tolist()
+
+    cells = [f"1{group}250", f"-1{group}234{group}567{decimal}5", f"0{decimal}125"]
+    assert numbers(pd.DataFrame({"x": cells})) == [1250, -1234567.5, 0.125]
+    for cell in f"1{group}5", f"0{group}125":
+        with pytest.raises(InputError, match="with the decimal mark"):
+            numbers(pd.DataFrame({"x": [cell]}))
+    for stored in pd.DataFrame({"x": [1.125]}), file('{"x": 1.125}', "a.jsonl"):
+        assert numbers(stored) == [1.125]
+    assert rows(file(SAVED["dots"].replace("1.5", "1")), decimal=decimal) == ROWS
+
+
+@pytest.mark.parametrize("odd", ["007", "85123A", 2**64 - 1])
+def test_one_odd_id_among_a_frames_ints_comes_back_as_typed(odd):
+    users = pd.Series([*range(1234), odd, *range(4000)], dtype=object)
+    assert rows(pd.DataFrame({"user": users, "item": "a"}))[1234] == (str(odd), "a", True)
+
+
+def test_a_frame_needs_no_column_names_and_may_have_other_columns_of_any_type():
+    assert rows(pd.DataFrame([["a", "b", pd.Period("2024-01")]])) == [("a", "b", True)]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (pd.DataFrame({"user": [2**60 + 1, None], "item": "a"}), "lost the id's last digits"),
+        (pd.DataFrame({"user": ["a"], "item": [["b", "c"]]}), "'item' holds lists"),
+        (pd.DataFrame([["a", "b", "c"]], columns=["user", "item", "item"]), "2 columns named"),
+        ([("a", "b")], "a path or a pandas data frame; got a list"),
+    ],
+)
+def test_ids_that_would_be_misread_are_refused(source, message):
+    with pytest.raises(InputError, match=message):
+        rows(source)
+
+
+@pytest.mark.parametrize("header", ["", "who\n", "Query\n"])
+def test_the_first_line_of_a_bare_list_is_a_query(file, header):
+    listed = file(f'{header}my card\n"no, the pin"\n')
+    assert read_queries(listed, DataConfig(query_col="who")) == ["my card", "no, the pin"]
+
+
+def test_an_output_is_what_its_name_says(tmp_path):
+    frame = pd.DataFrame({"id": pd.array(["a"], "string"), "rank": 1})
+    export.write_table([frame], tmp_path / "top.tsv.gz")
+    assert gzip.decompress((tmp_path / "top.tsv.gz").read_bytes()) == b"id\trank\na\t1\n"
+    export.write_table([frame], tmp_path / "top.pq")
+    assert pd.read_parquet(tmp_path / "top.pq")["id"].tolist() == ["a"]
+    with pytest.raises(InputError, match=r"name it \.csv"):
+        export.write_table([frame], tmp_path / "top.xlsx")
 
 
 def test_no_id_becomes_a_formula(tmp_path):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from fpsloss.twotower.errors import InputError, count
-from fpsloss.twotower.files import Table
+from fpsloss.twotower.files import PARQUET, Table
 
 
 def refuse(table: Table, column: int, bad: NDArray[np.bool_], reason: str) -> None:
@@ -20,7 +20,7 @@ def refuse(table: Table, column: int, bad: NDArray[np.bool_], reason: str) -> No
 
 def _stored(table: Table, column: int) -> pa.ChunkedArray | None:
     """A Parquet column of floats, or of lists of them, without the slow way round through text."""
-    if Path(table.name).suffix.lower() not in (".parquet", ".pq"):
+    if Path(table.name).suffix.lower() not in PARQUET:
         return None
     with pq.ParquetFile(table.name) as file:
         field = file.schema_arrow.field(column)

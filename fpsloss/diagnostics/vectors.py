@@ -131,7 +131,7 @@ def _read(
 ) -> Rows:
     vectors = cells.vectors(table, columns) if columns else None
     counts = None if tally is None else cells.counts(table, tally)
-    names = None if key is None else table.text(key)
+    names = None if key is None else table.ids(key)
     gaps = [
         np.isnan(x).reshape(len(x), -1).all(1)
         for x in (vectors, counts)

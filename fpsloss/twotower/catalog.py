@@ -121,6 +121,9 @@ def read_side_table(
     source: Source, side: Side, config: TowerConfig, data: DataConfig, ids: "pd.Index[str]"
 ) -> pd.DataFrame:
     """The columns that `config` names, indexed by id. `ids` are the log's."""
+    texts = (*config.categorical, *config.multi, *filter(None, [config.text_col]))
+    if both := set(texts) & set(config.numeric):
+        raise InputError(f"the {side} column {min(both)!r} is listed both as numeric and as text")
     table = Table(source, DataConfig(header=True, decimal=data.decimal))
     if config.id_col:
         key: int | None = table.require(config.id_col)
@@ -129,13 +132,13 @@ def read_side_table(
     if key is None:
         raise table.lacks("id column with a usual name", f"Name it with {side}.id_col")
     cells: dict[str, Any] = {c: table.numbers(table.require(c)) for c in config.numeric}
-    for column in (*config.categorical, *config.multi, *filter(None, [config.text_col])):
+    for column in texts:
         cells[column] = table.text(table.require(column), config.multi_sep)
     title = table.require(config.title_col) if config.title_col else table.find(TITLES, [key])
     if title is not None:
         cells[TITLE] = table.text(title)
 
-    keys = table.text(key)
+    keys = table.ids(key)
     frame = pd.DataFrame(cells, index=keys.index)[keys.notna()]
     if dropped := len(keys) - len(frame):
         log.warning(f"{table.name}: dropped {count(dropped, 'row')} with no {keys.name}")
@@ -147,8 +150,14 @@ def read_side_table(
     absent = int((frame.index.get_indexer(ids) < 0).sum())
     if absent == len(ids):
         raise InputError(
-            f"column {keys.name!r} of {table.name} has none of the log's ids, such as {ids[0]!r}"
+            f"column {keys.name!r} of {table.name} has none of the log's ids, such as {ids[0]!r}. "
+            f"If they are in another column, name it with {side}.id_col"
         )
     if absent:
         log.warning(f"{table.name} has no row for {absent:,} of the log's {len(ids):,} {side} ids")
+    if texts or config.numeric:
+        extra = frame.index[ids.get_indexer(frame.index) < 0]
+        if len(extra):
+            some = count(len(extra), f"{side} id")
+            log.info(f"{table.name} has {some} that the log does not name, such as {extra[0]!r}")
     return frame

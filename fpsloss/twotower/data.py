@@ -76,6 +76,11 @@ class Interactions:
         docs = torch.tensor(doc_ids.get_indexer(self.doc_ids))[self.docs]
         return replace(self, queries=queries, docs=docs, query_ids=query_ids, doc_ids=doc_ids)
 
+    def lists(self, queries: "pd.Index[str]", docs: "pd.Index[str]") -> Ragged:
+        """The docs of each of `queries`. One that is not in `docs` gets a place past them."""
+        rows = self.over(extended(queries, self.query_ids), extended(docs, self.doc_ids))
+        return rows.by_query()[torch.arange(len(queries))]
+
     def after(self, older: "Interactions") -> "Interactions":
         """With older rows over the same ids in front. Two logs' clocks need not agree."""
         return replace(
@@ -127,7 +132,7 @@ def read_log(
     columns = choose_columns(table, options, likely or DataConfig())
     readers = {"time": table.times, "relevance": table.numbers}
     cells: dict[str, Any] = {
-        role: readers.get(role, table.text)(column) for role, column in columns.items()
+        role: readers.get(role, table.ids)(column) for role, column in columns.items()
     }
     frame = pd.DataFrame(cells)
     gaps = frame.isna()
@@ -160,14 +165,15 @@ def read_log(
     )
 
 
-def read_queries(source: Source, trained: DataConfig, known: "pd.Index[str]") -> list[str]:
-    """The query column of a table, or a bare list of ids."""
+def read_queries(source: Source, trained: DataConfig) -> list[str]:
+    """The query column of a table, or a bare list, whose first line is then a query too."""
     table = Table(source)
-    column = table.find([trained.query_col or "", *NAMES["query"], "id"])
-    if column is None and len(table.columns) > 1 and table.has_header:
-        raise table.lacks(f"column {trained.query_col!r}")
-    if column is None and table.has_header and table.columns[0] in known:
+    column = table.find([*filter(None, [trained.query_col]), *NAMES["query"], "id"])
+    if column is None and table.has_header:
+        if len(table.columns) > 1:
+            advice = "In a bare list, put quotes around a query that has a comma"
+            raise table.lacks(f"column {trained.query_col!r}", advice)
         table = Table(source, DataConfig(header=False))
-    if not (queries := table.text(column or 0).dropna().tolist()):
+    if not (queries := table.ids(column or 0).dropna().tolist()):
         raise InputError(f"{table.name} lists no queries")
     return queries

@@ -1,6 +1,7 @@
 """Tables for other programs to read."""
 
 import csv
+import gzip
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
@@ -10,8 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
+from fpsloss.twotower.errors import InputError
+from fpsloss.twotower.files import PARQUET
 from fpsloss.twotower.storage import atomic
 
+_SEPARATORS = {".csv": ",", ".txt": ",", "": ",", ".tsv": "\t"}
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 
@@ -38,11 +42,17 @@ def write_csv(parts: Iterable[pd.DataFrame], file: TextIO, sep: str = ",") -> No
 
 
 def write_table(parts: Iterable[pd.DataFrame], path: Path) -> None:
-    """Parquet, TSV or CSV, by the name. Parquet holds every id exactly."""
+    """Parquet, or CSV or TSV that may be gzipped, by the name. Parquet holds every id exactly."""
+    zipped, parquet = path.suffix.lower() == ".gz", path.suffix.lower() in PARQUET
+    sep = _SEPARATORS.get((path.with_suffix("") if zipped else path).suffix.lower())
+    if sep is None and not parquet:
+        raise InputError(f"cannot write {path}: name it .csv, .tsv, .csv.gz or .parquet")
     with atomic(path) as scratch:
-        if path.suffix.lower() != ".parquet":
-            with scratch.open("w", encoding="utf-8", newline="") as file:
-                write_csv(parts, file, "\t" if path.suffix.lower() == ".tsv" else ",")
+        if sep:
+            with (gzip.open if zipped else open)(
+                scratch, "wt", encoding="utf-8", newline=""
+            ) as file:
+                write_csv(parts, file, sep)
             return
         tables = (pa.Table.from_pandas(part, preserve_index=False) for part in parts)
         first = next(tables)

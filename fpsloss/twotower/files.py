@@ -1,6 +1,7 @@
 """Users' tables, read through DuckDB. Every cell is text until its column is asked for."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,10 @@ from fpsloss.twotower.errors import InputError, count, log
 Source = str | Path | pd.DataFrame
 
 _TITLE_ROWS = 20
-_DECIMAL_ADVICE = "Say which mark is decimal, with --set data.decimal=, or --set data.decimal=."
+PARQUET = ".parquet", ".pq"
+_DECIMAL_ADVICE = "Say which mark is decimal, with --decimal ',' or --decimal '.'"
+_GROUPED = r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?"
+_FLOAT_BITS = {"DOUBLE": 53, "FLOAT": 24}
 _CLOCKS = [
     "",
     *(
@@ -51,17 +55,26 @@ class Table:
         self.options = options or DataConfig()
         self.has_header = True
         self.columns: list[str] = []
+        self._stored_numbers: set[int] = set()  # columns that no decimal mark applies to
+        self._semicolons = False
         self._db = duckdb.connect(config={"autoinstall_known_extensions": False})
         self._db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-        self.name = "the data frame" if isinstance(source, pd.DataFrame) else str(source)
-        with self._errors():
-            if isinstance(source, pd.DataFrame):
-                if source.columns.empty:
-                    raise InputError("the data frame has no columns")
-                self._rows = self._db.from_df(source)
-            else:
-                self._rows = self._open(Path(source))
-        self.columns = self.columns or self._rows.columns
+        self._rows: pd.DataFrame | duckdb.DuckDBPyRelation
+        if isinstance(source, pd.DataFrame):
+            if source.columns.empty:
+                raise InputError("the data frame has no columns")
+            self.name, self._rows = "the data frame", source
+            self.columns = [str(name) for name in source.columns]
+            self.has_header = not isinstance(source.columns, pd.RangeIndex)
+            # From a sample, DuckDB would take a column of mostly ints for ints, and "007" for 7.
+            self._db.execute(f"SET pandas_analyze_sample = {len(source) + 1}")
+        elif isinstance(source, str | os.PathLike):
+            self.name = str(source)
+            with self._errors():
+                self._rows = rows = self._open(Path(source))
+            self.columns = self.columns or rows.columns
+        else:
+            raise InputError(f"give a path or a pandas data frame; got a {type(source).__name__}")
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -70,8 +83,10 @@ class Table:
         except duckdb.Error as error:
             # What follows the cause is advice on DuckDB's own options.
             cause = re.split(r"Possible|The search space|LINE \d|Try ", str(error))[0]
-            cause = " ".join(cause.split())[:500]
-            if "sniffing" in cause:
+            cause = re.sub(r"(?<=^.{250}).+(?=.{250}$)", " ... ", " ".join(cause.split()))
+            if "state machine" in cause:
+                cause = "it is not valid CSV"
+            if "sniffing" in cause or "valid CSV" in cause:
                 cause += ". Check for rows of different lengths, open quotes and mixed line ends"
             raise InputError(f"cannot read {self.name}: {cause}") from None
 
@@ -82,11 +97,12 @@ class Table:
             raise InputError(f"{path} is empty")
         name = glob.escape(str(path.absolute()))
         kind = Path(path.name.lower().removesuffix(".gz")).suffix
-        if kind in (".parquet", ".pq"):
+        if kind in PARQUET:
             return self._db.read_parquet(name, hive_partitioning=False)
         if kind in (".jsonl", ".ndjson", ".json"):
             found = self._db.read_json(name, sample_size=-1, hive_partitioning=False)
             types = ("VARCHAR[]" if str(t).endswith("[]") else "VARCHAR" for t in found.types)
+            self._stored_numbers = {i for i, t in enumerate(found.types) if str(t) == "DOUBLE"}
             columns = dict(zip(found.columns, types, strict=True))
             return self._db.read_json(name, columns=columns, hive_partitioning=False)
         if kind in (".xlsx", ".xls", ".ods", ".zip"):
@@ -98,8 +114,9 @@ class Table:
         # The sniffer would otherwise take an id that starts with # for a comment.
         dialect = "comment = '', escape = '\"', quote = '\"'" + (", sep = $sep" if sep else "")
         values = {"file": name} | ({"sep": sep} if sep else {})
-        sniff = f"SELECT SkipRows, HasHeader FROM sniff_csv($file, {dialect})"
-        ((skipped, header),) = self._db.execute(sniff, values).fetchall()
+        sniff = f"SELECT SkipRows, HasHeader, Delimiter FROM sniff_csv($file, {dialect})"
+        ((skipped, header, delimiter),) = self._db.execute(sniff, values).fetchall()
+        self._semicolons = delimiter == ";"
         read = f"read_csv($file, {dialect}, header = false, all_varchar = true"
         self._db.execute(f"CREATE TABLE cells AS FROM {read}, hive_partitioning = false)", values)
 
@@ -150,31 +167,50 @@ class Table:
             )
         return InputError(f"{self.name} has no {what}; its columns are {found}. {advice}".strip())
 
-    def _cell(self, column: int, list_sep: str = "|") -> str:
-        """SQL for a cell as trimmed text, NULL if empty."""
-        name, kind = _quoted(self._rows.columns[column]), str(self._rows.types[column])
-        if kind.endswith("]"):
-            text = f"array_to_string({name}, {duckdb.ConstantExpression(list_sep)})"
-        elif kind in ("DOUBLE", "FLOAT"):  # pandas turns whole numbers into floats beside a gap
-            text = f"nullif(regexp_replace({name}::VARCHAR, '\\.0$', ''), 'nan')"
-        else:
-            text = f"{name}::VARCHAR"
-        return f"nullif(trim({text}, ' \t\u00a0'), '')"
+    def _column(self, column: int) -> duckdb.DuckDBPyRelation:
+        """Alone and named x, so that a frame's other columns may be of any type."""
+        with self._errors():
+            if isinstance(self._rows, pd.DataFrame):
+                return self._db.from_df(self._rows.iloc[:, column].to_frame("x"))
+            return self._rows.project(f"{_quoted(self._rows.columns[column])} AS x")
+
+    def _kind(self, column: int) -> str:
+        return str(self._column(column).types[0])
+
+    def _cells(self, column: int, list_sep: str = "|") -> duckdb.DuckDBPyRelation:
+        """Each cell `x` as trimmed text, NULL if empty."""
+        cells, text = self._column(column), "x::VARCHAR"
+        if (kind := str(cells.types[0])).endswith("]"):
+            text = f"array_to_string(x, {duckdb.ConstantExpression(list_sep)})"
+        elif kind in _FLOAT_BITS:  # pandas turns whole numbers into floats beside a gap
+            text = f"nullif(regexp_replace({text}, '\\.0$', ''), 'nan')"
+        return cells.project(f"nullif(trim({text}, ' \t\u00a0'), '') AS x")
 
     def text(self, column: int, list_sep: str = "|") -> "pd.Series[str]":
         with self._errors():
-            cells = self._rows.project(self._cell(column, list_sep)).to_arrow_table()
+            cells = self._cells(column, list_sep).to_arrow_table()
         values: pd.Series[str] = cells[0].to_pandas(
             types_mapper=lambda _: pd.StringDtype("pyarrow")
         )
         return values.rename(self.columns[column])
 
+    def ids(self, column: int) -> "pd.Series[str]":
+        """`text`, of a column that has kept each id whole and apart."""
+        if (kind := self._kind(column)).endswith("]"):
+            name = self.columns[column]
+            raise InputError(f"{self.name}: column {name!r} holds lists; give each id a row")
+        if bits := _FLOAT_BITS.get(kind):
+            values, _ = self._cast(column, "x")
+            if len(rounded := np.flatnonzero(np.abs(values) >= 2**bits)):
+                reason = "is a float, which has lost the id's last digits; store ids as text"
+                raise self._refuse(column, rounded[0], reason)
+        return self.text(column)
+
     def _cast(self, column: int, sql: str) -> tuple[NDArray[np.float64], int | None]:
         """`sql` of each cell `x`, NaN if empty, and the first row that it fails on."""
-        cells = self._rows.project(f"{self._cell(column)} AS x")
         with self._errors():
-            cast = cells.project(f"coalesce(({sql})::DOUBLE, 'nan') AS y, x IS NOT NULL AS filled")
-            found: dict[str, Any] = cast.fetchnumpy()
+            cast = f"coalesce(({sql})::DOUBLE, 'nan') AS y, x IS NOT NULL AS filled"
+            found: dict[str, Any] = self._cells(column).project(cast).fetchnumpy()
         bad = np.flatnonzero(found["filled"] & ~np.isfinite(found["y"]))
         return found["y"], int(bad[0]) if len(bad) else None
 
@@ -183,25 +219,37 @@ class Table:
         where = f"row {row + 1} of column {self.columns[column]!r}"
         return InputError(f"{self.name}: {value!r}, in {where}, {reason}")
 
+    def _may_be_grouped(self, column: int, mark: str) -> int | None:
+        """The first row with this mark, if every one of them could be setting off thousands."""
+        cells = self.text(column)
+        marked = cells[cells.str.contains(mark, regex=False, na=False)]
+        grouped = marked.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}")
+        return int(marked.index[0]) if len(marked) and grouped.all() else None
+
     def _numbers(self, column: int) -> tuple[NDArray[np.float64], int | None]:
-        point, comma = "replace(x, ',', '')", "replace(replace(x, '.', ''), ',', '.')"
+        plain = "try_cast(x AS DOUBLE)"
+        if column in self._stored_numbers or self._kind(column).startswith(
+            (*_FLOAT_BITS, "DECIMAL")
+        ):
+            return self._cast(column, plain)
         if self.options.decimal:
-            return self._cast(
-                column, f"try_cast({point if self.options.decimal == '.' else comma} AS DOUBLE)"
-            )
-        values, bad = self._cast(column, "try_cast(x AS DOUBLE)")
+            # Only a mark between thousands is dropped: 1.5 is not 15, nor 13.02.2024 a number.
+            x = "x" if self.options.decimal == "." else "translate(x, '.,', ',.')"
+            bare = f"CASE WHEN {x} SIMILAR TO '{_GROUPED}' THEN replace({x}, ',', '') ELSE {x} END"
+            return self._cast(column, f"try_cast({bare} AS DOUBLE)")
+        doubt = f"or a thousands separator. {_DECIMAL_ADVICE}"
+        values, bad = self._cast(column, plain)
         if bad is None:
+            # Where a spreadsheet saves semicolons, it also writes a thousand as 1.000.
+            if self._semicolons and (row := self._may_be_grouped(column, ".")) is not None:
+                raise self._refuse(column, row, f"may have a decimal point {doubt}")
             return values, None
         swapped, still_bad = self._cast(column, "try_cast(replace(x, ',', '.') AS DOUBLE)")
         if still_bad is not None:
             return values, still_bad
-        cells = self.text(column).dropna()
-        commas = cells[cells.str.contains(",", regex=False)]
-        grouped = commas.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all()
-        if grouped or cells.str.contains(".", regex=False).any():
-            raise self._refuse(
-                column, bad, f"may have a decimal comma or a thousands separator. {_DECIMAL_ADVICE}"
-            )
+        points = self.text(column).str.contains(".", regex=False).any()
+        if points or self._may_be_grouped(column, ",") is not None:
+            raise self._refuse(column, bad, f"may have a decimal comma {doubt}")
         return swapped, None
 
     def numbers(self, column: int) -> NDArray[np.float64]:
@@ -210,8 +258,10 @@ class Table:
         if bad is not None:
             values, not_flag = self._cast(column, "try_cast(x AS BOOLEAN)")
             if not_flag is not None:
-                grouped = re.fullmatch(r"[-+]?[\d.,]+", self.text(column).iloc[bad])
-                advice = f". {_DECIMAL_ADVICE}" if grouped else "; correct it, or leave it empty"
+                advice = ""
+                if re.fullmatch(r"[-+]?[\d.,]+", self.text(column).iloc[bad]):
+                    mark = self.options.decimal
+                    advice = f" with the decimal mark {mark!r}" if mark else f". {_DECIMAL_ADVICE}"
                 raise self._refuse(column, bad, f"is not a finite number{advice}")
         return values
 
