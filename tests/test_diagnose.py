@@ -86,6 +86,15 @@ def test_serving_worked_by_hand(wanted, advice):
     assert advice in str(report)
 
 
+def test_a_seen_doc_needs_no_vector():
+    Path("docs.csv").write_text("id,d0,d1\na,2,0\nb,1,1\nc,0,1\n")
+    Path("queries.csv").write_text("id,d0,d1\nu,1,0\n")
+    Path("train.csv").write_text("user,item\nu,a\nu,gone\n")
+    Path("test.csv").write_text("user,item\nu,b\nu,new\nstranger,b\n")
+    found = diagnose("docs.csv --queries queries.csv --train train.csv --test test.csv -k 1")
+    assert (found["serving"]["queries"], found["serving"]["dot"]["recall"]) == (1, 0.5)
+
+
 def test_a_doc_is_not_its_own_neighbour():
     assert bias_report([[9.0, 0], [1, 1]], [5, 1]).places.tolist() == [[1, 1], [1, 1]]
 

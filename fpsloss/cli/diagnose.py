@@ -20,11 +20,6 @@ class Similarity(StrEnum):
     dot = "dot"
 
 
-class Decimal(StrEnum):
-    point = "."
-    comma = ","
-
-
 def _for_files(text: str, metavar: str | None = "FILE") -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="For a file of embeddings")
 
@@ -48,9 +43,7 @@ def diagnose(
     relevance_col: options.RelevanceCol = None,
     sep: options.Sep = None,
     header: options.Header = None,
-    decimal: Annotated[
-        Decimal | None, typer.Option(help="The decimal mark; the other groups thousands.")
-    ] = None,
+    decimal: options.Decimal = None,
     device: options.Device = None,
     counts: Annotated[Path | None, _for_files("Ids and counts, or a .npy of counts.")] = None,
     train: Annotated[Path | None, _for_files("The training log: counts and seen docs.")] = None,
@@ -64,10 +57,7 @@ def diagnose(
 ) -> None:
     """Find out whether embedding norms follow popularity, and what that does to the top k."""
     is_run = source.is_dir()
-    out = out or (
-        source / "diagnosis.html" if is_run else source.with_name(f"{source.stem}-diagnosis.html")
-    )
-    if out.suffix.lower() not in (".html", ".htm"):
+    if out and out.suffix.lower() not in (".html", ".htm"):
         fail(f"--out must end in .html; got {out}")
     if is_run and any([counts, train, queries, id_col, vector_col, count_col, similarity]):
         fail(f"{source} is a run, so it takes none of the options for a file of embeddings")
@@ -75,38 +65,25 @@ def diagnose(
         from fpsloss.diagnostics import sources
         from fpsloss.diagnostics.page import write_page
         from fpsloss.diagnostics.vectors import Layout
-        from fpsloss.twotower import InputError, Run
-        from fpsloss.twotower.config import DataConfig
+        from fpsloss.twotower import Run, storage
 
-        mark: Any = None if decimal is None else decimal.value
-        logs = DataConfig(
-            query_col=query_col,
-            doc_col=doc_col,
-            time_col="",
-            relevance_col=relevance_col,
-            sep=sep,
-            header=header,
-            decimal=mark,
-        )
-        try:
-            if is_run:
-                run = Run.load(source, device)
-                subject = sources.from_run(run, run.read(test, logs) if test else None, keep_seen)
-            else:
-                subject = sources.from_files(
-                    source,
-                    Layout(id_col, tuple(vector_col or ()), count_col, logs),
-                    logs,
-                    counts=counts,
-                    train=train,
-                    queries=queries,
-                    test=test,
-                    keep_seen=keep_seen,
-                    similarity=None if similarity is None else similarity.value,
-                )
-        except InputError as error:  # the reader's advice is worded for training
-            said = str(error).replace("--set data.decimal=", "--decimal ")
-            fail(said.replace(", or leave it empty", ""))
+        out = out or (source / storage.DIAGNOSIS if is_run else storage.diagnosis_of(source))
+        logs = options.layout(query_col, doc_col, relevance_col, sep, header, decimal)
+        if is_run:
+            run = Run.load(source, device)
+            subject = sources.from_run(run, run.read(test, logs) if test else None, keep_seen)
+        else:
+            subject = sources.from_files(
+                source,
+                Layout(id_col, tuple(vector_col or ()), count_col, logs),
+                logs,
+                counts=counts,
+                train=train,
+                queries=queries,
+                test=test,
+                keep_seen=keep_seen,
+                similarity=None if similarity is None else similarity.value,
+            )
         report = subject.report(k)
         write_page(report, out, source.resolve().name, subject.ids.tolist(), subject.titles)
     if as_json:

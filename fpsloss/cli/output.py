@@ -1,15 +1,27 @@
 """Terminal output that the commands share."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import typer
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 
 # Titles and error messages hold brackets and colons, and must stay text.
 console = Console(markup=False, emoji=False, highlight=False)
 remarks = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap=True)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def bars() -> Progress:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    hidden = not (is_first_rank() and remarks.is_terminal)
+    return Progress(*columns, console=remarks, transient=True, disable=hidden)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,15 +2,20 @@
 
 import json
 import sys
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fpsloss.cli import options
 from fpsloss.cli.guard import guarded
-from fpsloss.cli.output import fail, remarks, scores
+from fpsloss.cli.output import bars, fail, remarks, scores
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Side(StrEnum):
@@ -27,6 +32,7 @@ def evaluate(
     relevance_col: options.RelevanceCol = None,
     sep: options.Sep = None,
     header: options.Header = None,
+    decimal: options.Decimal = None,
     keep_seen: options.KeepSeen = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     device: options.Device = None,
@@ -34,15 +40,8 @@ def evaluate(
     """Measure Recall, NDCG, MRR and coverage over all docs, beside popularity."""
     with guarded():
         from fpsloss.twotower import Run
-        from fpsloss.twotower.config import DataConfig
 
-        layout = DataConfig(
-            query_col=query_col,
-            doc_col=doc_col,
-            relevance_col=relevance_col,
-            sep=sep,
-            header=header,
-        )
+        layout = options.layout(query_col, doc_col, relevance_col, sep, header, decimal)
         loaded = Run.load(run, device)
         found = loaded.evaluate(loaded.read(file, layout), k, keep_seen)
     if as_json:
@@ -84,10 +83,7 @@ def recommend(
 
         loaded, index = Run.load(run, device), None
         if queries:
-            query = [
-                *(query or []),
-                *read_queries(queries, loaded.config.data, loaded.ids("query")),
-            ]
+            query = [*(query or []), *read_queries(queries, loaded.config.data)]
         if history:
             known = loaded.ids("doc")  # an id may itself hold a comma
             history = [
@@ -102,10 +98,22 @@ def recommend(
             k, query or None, history or None, text or None, keep_seen, index
         )
         if out:
-            export.write_table(parts, out)
+            asked = query or text or (["new"] if history else loaded.ids("query"))
+            with closing(_counted(parts, len(asked))) as counted:
+                export.write_table(counted, out)
             remarks.print(f"Wrote {out}")
         else:
             export.write_csv(parts, sys.stdout)
+
+
+def _counted(
+    parts: Iterable["pd.DataFrame"], queries: int
+) -> Generator["pd.DataFrame", None, None]:
+    with bars() as bar:
+        task = bar.add_task("queries", total=queries)
+        for part in parts:
+            yield part
+            bar.advance(task, int((part["rank"] == 1).sum()))
 
 
 def embed(
@@ -120,13 +128,13 @@ def embed(
     device: options.Device = None,
 ) -> None:
     """Write vectors with their ids as Parquet. Their dot products are the model's scores."""
-    if out and out.suffix.lower() not in (".parquet", ".pq"):
-        fail(f"--out must end in .parquet; got {out}")
     with guarded():
-        from fpsloss.twotower import Run, export
+        from fpsloss.twotower import Run, export, files, storage
 
+        if out and out.suffix.lower() not in files.PARQUET:
+            fail(f"--out must end in .parquet; got {out}")
         loaded = Run.load(run, device)
         for one in [side or Side.doc] if side or out else Side:
-            path = out or run / f"{one}-vectors.parquet"
+            path = out or run / storage.VECTORS[one]
             export.write_vectors(loaded.ids(one.value), loaded.vectors(one.value, raw), path)
             remarks.print(f"Wrote {len(loaded.ids(one.value)):,} {one} vectors to {path}")

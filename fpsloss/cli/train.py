@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from fpsloss.cli import options
-from fpsloss.cli.guard import guarded, is_first_rank
-from fpsloss.cli.output import console, fail, remarks, scores
+from fpsloss.cli.guard import guarded
+from fpsloss.cli.output import bars, console, fail, is_first_rank, remarks, scores
 
 if TYPE_CHECKING:
     from fpsloss.twotower import schedule
@@ -31,6 +30,7 @@ def train(
     relevance_col: options.RelevanceCol = None,
     sep: options.Sep = None,
     header: options.Header = None,
+    decimal: options.Decimal = None,
     time_format: Annotated[str | None, _option("As for strptime: '%d/%m/%Y'.", "F")] = None,
     epochs: Annotated[int | None, _option("The most that validation picks from.", "N")] = None,
     batch_size: Annotated[int | None, _option("Rows a step, over all ranks.", "N")] = None,
@@ -62,6 +62,7 @@ def train(
         "data.relevance_col": relevance_col,
         "data.sep": sep,
         "data.header": header,
+        "data.decimal": decimal and decimal.value,
         "data.time_format": time_format,
         "epochs": epochs,
         "batch_size": batch_size,
@@ -112,9 +113,7 @@ def _assignment(text: str) -> tuple[str, Any]:
 @contextmanager
 def progress_bar() -> Iterator[Callable[["schedule.Progress"], None]]:
     """A bar for the epoch in hand, and a line for each finished one."""
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    hidden = not (is_first_rank() and remarks.is_terminal)
-    with Progress(*columns, console=remarks, transient=True, disable=hidden) as bar:
+    with bars() as bar:
         task = bar.add_task("reading", total=None)
 
         def show(at: "schedule.Progress") -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fpsloss.losses.linear import rows
-from fpsloss.twotower.evaluation import ranking_metrics
+from fpsloss.twotower.evaluation import metrics_of
 from fpsloss.twotower.ragged import Ragged
 from fpsloss.twotower.search import top_k
 
@@ -63,10 +63,10 @@ def compare(
     # A query's own length changes no ranking.
     asking = rows(asking[chosen], True, torch.float32)
     for normalize in False, True:
-        vectors = rows(doc, normalize, torch.float32)
-        _, best = top_k(asking, vectors, k, seen)
+        scores, found = top_k(asking, rows(doc, normalize, torch.float32), k + 1, seen)
+        quality = None if wanted is None else metrics_of(scores, found, wanted, k, len(doc))
+        best = found[:, :k]
         shown = torch.bincount(best[best >= 0], minlength=len(doc))
-        quality = None if wanted is None else ranking_metrics(asking, vectors, k, seen, wanted)
         share = int(shown[popular].sum()) / max(int(shown.sum()), 1)
         coverage = int(shown.count_nonzero()) / len(doc)
         rankings.append(Ranking(share, coverage, None if quality is None else quality["recall"]))

@@ -11,10 +11,10 @@ from fpsloss.diagnostics.bias import BiasReport, Similarity, bias_report
 from fpsloss.diagnostics.vectors import Layout, Rows, places_in, read_rows
 from fpsloss.twotower import Run
 from fpsloss.twotower.config import DataConfig
-from fpsloss.twotower.data import Interactions, extended, read_log
+from fpsloss.twotower.data import Interactions, read_log
 from fpsloss.twotower.errors import InputError, count, log
+from fpsloss.twotower.exam import can_answer, set_exam
 from fpsloss.twotower.ragged import Ragged
-from fpsloss.twotower.validation import answerable
 
 
 @dataclass(frozen=True)
@@ -40,36 +40,32 @@ class Subject:
         )
 
 
-def _lists(rows: Interactions, queries: "pd.Index[str]", docs: "pd.Index[str]") -> Ragged:
-    """The docs of each of `queries`. One that is not in `docs` gets a place past them."""
-    rows = rows.over(extended(queries, rows.query_ids), extended(docs, rows.doc_ids))
-    return rows.by_query()[torch.arange(len(queries))]
-
-
 def from_run(run: Run, test: Interactions | None = None, keep_seen: bool = False) -> Subject:
-    docs, queries, seen = run.ids("doc"), run.ids("query"), None
-    if test is not None and not run.config.leaves_out_seen:  # the queries are texts
-        queries, query = test.query_ids, run.model.embed_texts(test.query_ids.tolist())
+    wanted = None
+    if test is not None:
+        query, seen, wanted, _ = run.exam(test, keep_seen)
     else:
-        (usable,) = answerable(run.config, run.data).nonzero(as_tuple=True)
-        queries, query = queries[usable.numpy()], run.vectors("query", raw=True)[usable]
+        (usable,) = can_answer(run.config, run.data, run.ids("query")).nonzero(as_tuple=True)
+        query = run.vectors("query", raw=True)[usable]
         seen = run.seen[usable] if run.config.leaves_out_seen and not keep_seen else None
-    wanted = None if test is None else _wanted(test, queries, docs)
-    doc, similarity = run.vectors("doc", raw=True), run.config.loss.similarity
+    docs, doc, similarity = run.ids("doc"), run.vectors("doc", raw=True), run.config.loss.similarity
     return Subject(docs, run.titles("doc"), doc, run.counts("doc"), query, seen, wanted, similarity)
 
 
-def _wanted(test: Interactions, queries: "pd.Index[str]", docs: "pd.Index[str]") -> Ragged:
-    test = test.positives()
-    wanted = _lists(test, queries, docs)
-    if not len(wanted.values):
-        first = test.query_ids[int(test.queries[0])]
-        raise InputError(f"no held-out query has a vector, such as {first!r}")
-    if unknown := len(test) - len(wanted.values):
-        log.warning(f"left out {count(unknown, 'held-out row')} of a query with no vector")
-    if new := int((wanted.values >= len(docs)).sum()):
-        log.warning(f"counted as misses: {count(new, 'held-out row')} of a doc with no vector")
-    return wanted
+def _asking(
+    queries: Rows, docs: Rows, history: Interactions | None, test: Interactions | None
+) -> tuple[Tensor, Ragged | None, Ragged | None]:
+    """The vectors of all queries, or of those in `test`, with their seen and wanted docs."""
+
+    def embed(names: "pd.Index[str]") -> tuple[Tensor, Ragged | None]:
+        assert queries.vectors is not None
+        seen = None if history is None else history.lists(names, docs.ids)
+        return queries.vectors[torch.tensor(queries.ids.get_indexer(names))], seen
+
+    if test is None:
+        return *embed(queries.ids), None
+    known = torch.tensor(queries.ids.get_indexer(test.query_ids) >= 0)
+    return set_exam(test, known, docs.ids, embed)[:3]
 
 
 def _counts_for(docs: Rows, ids: "pd.Index[str]", counts: Tensor, source: Path) -> Tensor:
@@ -123,11 +119,10 @@ def from_files(
     query = seen = wanted = None
     if queries:
         asking = read_rows(queries, layout, "query")
-        query = asking.vectors
-        if train and history is not None and not keep_seen:
+        history = None if keep_seen else history
+        if train and history is not None:
             places_in(asking.ids, history.query_ids, train, "query")
-            seen = _lists(history, asking.ids, docs.ids)
-        if test:
-            wanted = _wanted(read_log(test, logs)[0], asking.ids, docs.ids)
+        held = read_log(test, logs)[0] if test else None
+        query, seen, wanted = _asking(asking, docs, history, held)
     assert docs.vectors is not None
     return Subject(docs.ids, titles, docs.vectors, tally, query, seen, wanted, similarity)

@@ -20,14 +20,23 @@ def ranking_metrics(
     (rows,) = wanted.lengths().nonzero(as_tuple=True)
     if not len(rows):
         raise ValueError("no query has a wanted doc")
-    wanted, width = wanted[rows], max(len(doc), int(wanted.values.max()) + 1)
+    found = top_k(query[rows], doc, min(k, len(doc)) + 1, None if seen is None else seen[rows])
+    return metrics_of(*found, wanted[rows], k, len(doc))
+
+
+def metrics_of(
+    scores: Tensor, docs: Tensor, wanted: Ragged, k: int, doc_count: int
+) -> dict[str, float]:
+    """From a `top_k` one deeper than min(k, doc_count), which shows a tie at the cut.
+
+    Every query wants some doc.
+    """
+    width, depth = max(doc_count, int(wanted.values.max()) + 1), docs.shape[1] - 1
     pairs = (wanted.owners() * width + wanted.values).unique()
     counts = torch.bincount(pairs // width)
 
-    depth = min(k, len(doc))
-    scores, docs = top_k(query[rows], doc, depth + 1, None if seen is None else seen[rows])
     scores, docs, beyond = scores[:, :depth], docs[:, :depth], scores[:, depth:]
-    hits = torch.isin(torch.arange(len(rows))[:, None] * width + docs, pairs) & (scores > beyond)
+    hits = torch.isin(torch.arange(len(docs))[:, None] * width + docs, pairs) & (scores > beyond)
     tie = (scores.diff(prepend=scores[:, :1]) != 0).cumsum(1)
     hits = hits.gather(1, (2 * tie + hits).argsort(1)).double()
 
@@ -38,7 +47,7 @@ def ranking_metrics(
         "recall": float((hits.sum(1) / counts).mean()),
         "ndcg": float((hits @ gains[:depth] / ideal).mean()),
         "mrr": float((hits / places[:depth]).amax(1).mean()),
-        "coverage": len(docs[docs >= 0].unique()) / len(doc),
+        "coverage": len(docs[docs >= 0].unique()) / doc_count,
     }
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,10 @@ from torch import Tensor
 import fpsloss
 from fpsloss.twotower import curves, defaults, ranks, splits, storage
 from fpsloss.twotower.catalog import Catalog, read_side_table
-from fpsloss.twotower.config import SIDES, Config, DataConfig, Side, flatten, read_settings
+from fpsloss.twotower.config import SIDES, Config, Side, flatten, read_settings
 from fpsloss.twotower.data import NAMES, Interactions, read_log
 from fpsloss.twotower.errors import InputError, count, log
+from fpsloss.twotower.exam import askable, can_answer
 from fpsloss.twotower.files import Source
 from fpsloss.twotower.model import Custom, TwoTower, encoder_folder
 from fpsloss.twotower.run import Run, read_like, read_saved
@@ -37,7 +40,7 @@ class _Prepared:
 
 
 def train(
-    data: Source,
+    source: Source,
     out: str | Path | None = None,
     config: Config | Mapping[str, Any] | str | Path | None = None,
     *,
@@ -62,7 +65,7 @@ def train(
         query_table, doc_table: side tables, in place of the config's paths.
         query_tower, doc_tower: your own module, from [B] positions in the side's ids to [B, dim],
             or a function from those ids to such a module.
-        settings: on top of `config`, as in `epochs=5, loss={"scale": 8}`.
+        settings: on top of `config`, as in `epochs=5, data={"query_col": "who"}`.
     """
     folder, base = (None if path is None else Path(path) for path in (out, init_from))
     custom: dict[Side, Custom | None] = {"query": query_tower, "doc": doc_tower}
@@ -75,25 +78,30 @@ def train(
     layers.append({f"{side}.tower": "custom" for side in SIDES if custom[side] is not None})
     given = {key: value for layer in layers for key, value in flatten(layer).items()}
 
-    cuda = defaults.choose_device(given.get("device")).type == "cuda"
-    with ranks.joined(cuda), torch.random.fork_rng([torch.cuda.current_device()] if cuda else []):
-        manifest = ranks.on_first(lambda: _claim(folder, base, resume, overwrite))
+    device = Config().updated({"device": given.get("device")}).device
+    cuda = defaults.choose_device(device).type == "cuda"
+    with ranks.joined(cuda), ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if cuda else []))
+        manifest = ranks.on_first(lambda: _claim(folder, base, resume, overwrite, stack))
         if manifest:
             given = manifest["settings"] | given
             base = base or (manifest["init_from"] and Path(manifest["init_from"]))
-        job = _prepare(data, given, base, {"query": query_table, "doc": doc_table})
+        job = _prepare(source, given, base, {"query": query_table, "doc": doc_table})
         rows = None
         if test is not None:  # read now, so that a bad file costs no training
-            layout = job.config.data.model_dump(include={"sep", "header"})
-            rows = read_like(test, job.config.data, DataConfig(**layout))
+            rows = read_like(test, job.config.data)
+            askable(rows, can_answer(job.config, job.data, rows.query_ids))
         if folder and manifest:
             _check_same(folder, manifest, job)
 
         if folder and manifest and (folder / storage.MODEL).exists():
             log.info(f"{folder} is already finished")
+            ranks.on_first(lambda: storage.tidy(folder))
             run = Run.load(folder, job.config.device, query_tower=query_tower, doc_tower=doc_tower)
         else:
             checkpoint = folder and manifest and (folder / storage.CHECKPOINT).exists()
+            if resume and not checkpoint:
+                log.info(f"{folder} has no checkpoint, so training starts from the beginning")
             run = _fit(job, custom, folder, base, given, bool(checkpoint), on_progress)
         if rows is not None:
             run.metrics["test"] = ranks.on_first(
@@ -105,9 +113,9 @@ def train(
 
 
 def _claim(
-    folder: Path | None, base: Path | None, resume: bool, overwrite: bool
+    folder: Path | None, base: Path | None, resume: bool, overwrite: bool, stack: ExitStack
 ) -> dict[str, Any] | None:
-    """Checks that the folder may be written. Returns the manifest of a run to resume."""
+    """Takes the folder until `stack` closes. Returns the manifest of a run to resume."""
     if resume and (overwrite or folder is None):
         raise InputError("--resume needs --out, and cannot go with --overwrite")
     if folder is None:
@@ -116,8 +124,9 @@ def _claim(
         raise InputError("--out must differ from --init-from, which is kept as it is")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; --out names a folder")
+    stack.enter_context(storage.locked(folder))
     found = storage.existing(folder)
-    if found and folder / storage.RUN not in found:
+    if found and not storage.is_run(folder):
         raise InputError(f"{folder} is not a run, but has a {found[0].name}; choose another --out")
     if found and not resume and not overwrite:
         raise InputError(
@@ -126,20 +135,42 @@ def _claim(
     return storage.read_manifest(folder) if found and resume else None
 
 
+def _continued(pretrained: Config, given: Mapping[str, Any]) -> Config:
+    """`given` on top of an earlier run's towers."""
+    kept: dict[str, Any] = {"dim": pretrained.dim, "loss.similarity": pretrained.loss.similarity}
+    for side in SIDES:
+        tower = pretrained.side(side)
+        if given.get(f"{side}.tower", tower.tower) == tower.tower:
+            kept |= flatten({side: tower.model_dump(exclude={"table"})})
+        elif tower.id:  # the rest was resolved for another kind of tower
+            kept[f"{side}.id"] = True
+    config = Config().updated(kept, given)
+    for side in SIDES:
+        # Weights are matched by name and shape, which do not show these changes.
+        old, new = pretrained.side(side), config.side(side)
+        names = ["categorical", "multi", "numeric"] if old.features and new.features else []
+        for name in names + ["encoder"] * (old.tower == new.tower == "text"):
+            if getattr(old, name) != getattr(new, name):
+                raise InputError(
+                    f"the earlier run's weights are for {side}.{name} = "
+                    f"{json.dumps(getattr(old, name))}; keep that, or train without --init-from"
+                )
+    return config
+
+
 def _prepare(
     source: Source,
     given: Mapping[str, Any],
     base: Path | None,
     tables: Mapping[Side, Source | None],
 ) -> _Prepared:
-    config, catalogs = Config(), {side: Catalog.of([]) for side in SIDES}
+    catalogs = {side: Catalog.of([]) for side in SIDES}
     earlier, weights = None, dict[str, Tensor]()
     if base:
         pretrained, catalogs, earlier, weights = read_saved(base)
-        towers = flatten(pretrained.model_dump(include={"dim", "query", "doc"}))
-        same = {key: value for key, value in towers.items() if key not in _MACHINE}
-        config = config.updated(same, {"loss.similarity": pretrained.loss.similarity})
-    config = config.updated(given)
+        config = _continued(pretrained, given)
+    else:
+        config = Config().updated(given)
     if config.freeze and not base:
         raise InputError("freeze needs --init-from: a new tower has learned nothing to keep")
 
@@ -159,6 +190,12 @@ def _prepare(
     if earlier is None:
         return _Prepared(config, catalogs, data, held, 0, weights)
     earlier = earlier.over(*every)
+    if learned := int(
+        torch.isin(data[held].positives().pairs(), earlier.positives().pairs()).sum()
+    ):
+        log.warning(
+            f"{base} has learned {count(learned, 'validation row')}, which flatters the score"
+        )
     earlier = earlier[~torch.isin(earlier.pairs(), data.pairs())]
     held = torch.cat([held.new_zeros(len(earlier)), held])
     return _Prepared(config, catalogs, data.after(earlier), held, len(earlier), weights)
@@ -183,8 +220,9 @@ def _describe(data: Interactions, config: Config) -> None:
 
 def _fingerprint(job: _Prepared) -> str:
     digest = hashlib.sha256(json.dumps([job.catalogs[side].to_json() for side in SIDES]).encode())
-    for column in job.data.queries, job.data.docs, job.data.positive, job.held:
-        digest.update(column.contiguous().numpy().data)
+    for column in job.data.queries, job.data.docs, job.data.positive, job.data.times, job.held:
+        if column is not None:
+            digest.update(column.contiguous().numpy().data)
     return digest.hexdigest()
 
 
@@ -218,7 +256,10 @@ def _start(
         "settings": {key: flat[key] for key in given if key in flat},
         "config": config,
     }
-    storage.clear(folder)
+    replaced = storage.existing(folder, [storage.MODEL, storage.CHECKPOINT])
+    storage.clear(folder, storage.CONTENTS)
+    if replaced and (others := sorted(set(os.listdir(folder)) - {storage.RUN})):
+        log.warning(f"kept in {folder}, and not updated for the new run: {', '.join(others)}")
     storage.write_json(folder / storage.RUN, manifest)
     storage.write_json(folder / storage.CONFIG, config)
     catalogs = {side: job.catalogs[side].to_json() for side in SIDES}
@@ -263,7 +304,10 @@ def _fit(
 
 
 def _finish(folder: Path, run: Run) -> None:
+    if stale := [path.name for path in storage.existing(folder, storage.DERIVED)]:
+        storage.clear(folder, stale)
+        log.warning(f"removed what was made from a checkpoint: {', '.join(stale)}")
     storage.write_json(folder / storage.METRICS, run.metrics)
     curves.plot(run.metrics, folder / storage.CURVES)
     storage.write_tensors(folder / storage.MODEL, run.model.weights())
-    (folder / storage.CHECKPOINT).unlink(missing_ok=True)
+    storage.tidy(folder)

@@ -13,23 +13,24 @@ from torch import Tensor
 from fpsloss.twotower import ann, storage
 from fpsloss.twotower.catalog import Catalog, text_index
 from fpsloss.twotower.config import SIDES, Config, DataConfig, Side
-from fpsloss.twotower.data import Interactions, extended, read_log
+from fpsloss.twotower.data import Interactions, read_log
 from fpsloss.twotower.defaults import choose_device
 from fpsloss.twotower.errors import InputError, count, log
 from fpsloss.twotower.evaluation import popularity, ranking_metrics
+from fpsloss.twotower.exam import Exam, can_answer, set_exam
 from fpsloss.twotower.files import Source
 from fpsloss.twotower.model import Custom, TwoTower
 from fpsloss.twotower.ragged import Ragged
 from fpsloss.twotower.search import top_k
 from fpsloss.twotower.training import load_weights
-from fpsloss.twotower.validation import answerable
 
 PART_ROWS = 1 << 20
 
 
 def read_saved(folder: Path) -> tuple[Config, dict[Side, Catalog], Interactions, dict[str, Tensor]]:
     """A run's config, catalogs, rows and weights."""
-    storage.read_manifest(folder)
+    # Not config.json, which invites editing for the next run.
+    config = Config().updated(storage.read_manifest(folder)["config"])
     if (folder / storage.MODEL).exists():
         weights, _ = storage.read_tensors(folder / storage.MODEL)
     elif (folder / storage.CHECKPOINT).exists():
@@ -39,7 +40,6 @@ def read_saved(folder: Path) -> tuple[Config, dict[Side, Catalog], Interactions,
         weights, _ = storage.read_tensors(folder / storage.CHECKPOINT)
     else:
         raise InputError(f"{folder} stopped before its first checkpoint; train it with --resume")
-    config = Config().updated(storage.read_json(folder / storage.CONFIG))
     saved = storage.read_json(folder / storage.CATALOGS)
     catalogs = {side: Catalog.from_json(saved[side]) for side in SIDES}
     rows, _ = storage.read_tensors(folder / storage.DATA)
@@ -129,58 +129,40 @@ class Run:
         return pd.DataFrame(self.vectors(side, raw).numpy(), index=self.ids(side).rename("id"))
 
     def _embed_named(self, names: "pd.Index[str]", keep_seen: bool) -> tuple[Tensor, Ragged]:
-        """Raw vectors and seen docs of queries that pass `_usable`."""
+        """Raw vectors and seen docs of the run's queries, or of texts."""
         rows = torch.tensor(self.ids("query").get_indexer(names))
-        if (rows < 0).any():
-            return self.model.embed_texts(names.tolist()), _no_lists(len(rows))
         leave_out = self.config.leaves_out_seen and not keep_seen
         seen = self.seen[rows] if leave_out else _no_lists(len(rows))
-        return self.model.embed_queries(rows, self._history[rows]), seen
-
-    def _usable(self, names: "pd.Index[str]") -> Tensor:
-        if not self.config.leaves_out_seen:  # the names are the texts
-            return torch.ones(len(names), dtype=torch.bool)
-        rows = torch.tensor(self.ids("query").get_indexer(names))
-        return (rows >= 0) & answerable(self.config, self.data)[rows]
+        known, parts = rows >= 0, []
+        if known.any():
+            parts.append(self.model.embed_queries(rows[known], self._history[rows[known]]))
+        if not known.all():
+            parts.append(self.model.embed_texts(names[~known.numpy()].tolist()))
+        return torch.cat(parts)[(~known).argsort(stable=True).argsort()], seen
 
     def read(self, source: Source, options: DataConfig | None = None) -> Interactions:
         """Another log, read with the training log's columns where it has them."""
         return read_like(source, self.config.data, options)
+
+    def exam(self, source: Source | Interactions, keep_seen: bool = False) -> Exam:
+        test = source if isinstance(source, Interactions) else self.read(source)
+        known = can_answer(self.config, self.data, test.query_ids)
+        return set_exam(test, known, self.ids("doc"), lambda x: self._embed_named(x, keep_seen))
 
     def evaluate(
         self, source: Source | Interactions, k: int = 20, keep_seen: bool = False
     ) -> dict[str, Any]:
         """Recall, NDCG, MRR and coverage at k on these rows, beside those of popularity."""
         _check_k(k)
-        test = (source if isinstance(source, Interactions) else self.read(source)).positives()
-        present, usable = test.by_query().lengths() > 0, self._usable(test.query_ids)
-        (rows,) = (present & usable).nonzero(as_tuple=True)
-        if not len(rows):
-            first = test.query_ids[int(test.queries[0])]
-            raise InputError(f"the run knows none of these queries, such as {first!r}")
-        if unknown := int((present & ~usable).sum()):
-            log.warning(f"left out {count(unknown, 'query', 'queries')} that the run does not know")
-        wanted = test.over(test.query_ids, extended(self.ids("doc"), test.doc_ids)).by_query()[rows]
-        query, seen = self._embed_named(test.query_ids[rows.numpy()], keep_seen)
-
-        if new := int((wanted.values >= len(self.ids("doc"))).sum()):
-            log.warning(
-                f"counted as misses: {count(new, 'row')} with a doc that the run does not know"
-            )
-        width = len(self.ids("doc")) + len(test.doc_ids)
-        pairs = [x.owners() * width + x.values for x in (wanted, seen)]
-        if repeats := int(torch.isin(pairs[0], pairs[1]).sum()):
-            log.warning(
-                f"counted as misses: {count(repeats, 'row')} seen in training; see --keep-seen"
-            )
+        query, seen, wanted, unknown = self.exam(source, keep_seen)
         query, doc = self.model.scoring(query), self.model.scoring(self.model.embed_docs())
         return {
             "k": k,
-            "queries": len(rows),
+            "queries": len(query),
             "unknown_queries": unknown,
             "model": ranking_metrics(query, doc, k, seen, wanted),
             "popularity": ranking_metrics(
-                *popularity(self.counts("doc"), len(rows)), k, seen, wanted
+                *popularity(self.counts("doc"), len(query)), k, seen, wanted
             ),
         }
 
@@ -223,6 +205,9 @@ class Run:
             parts = [(names, self.model.embed_texts(names.tolist()), _no_lists(len(names)))]
         else:
             names = self.ids("query") if queries is None else self._known(queries)
+            if len(blank := names[~can_answer(self.config, self.data, names).numpy()]):
+                some = count(len(blank), "query", "queries")
+                log.warning(f"no positive row guides the docs of {some}, such as {blank[0]!r}")
             size = max(PART_ROWS // k, 1)
             chunks = (names[first : first + size] for first in range(0, len(names), size))
             parts = ((chunk, *self._embed_named(chunk, keep_seen)) for chunk in chunks)
@@ -277,11 +262,10 @@ class Run:
 def read_like(
     source: Source, trained: DataConfig, options: DataConfig | None = None
 ) -> Interactions:
-    """Rows to evaluate on. Their times play no part, so they are not read."""
-    likely = trained.model_copy(update={"time_col": ""})
-    options = options or DataConfig()
-    update = {"decimal": options.decimal or trained.decimal}
-    return read_log(source, options.model_copy(update=update), likely)[0]
+    """Rows to evaluate on, laid out as the training log was. Their times are not read."""
+    layout = trained.model_dump(include={"sep", "header", "decimal"})
+    layout |= options.model_dump(exclude_none=True) if options else {}
+    return read_log(source, DataConfig(**layout), trained.model_copy(update={"time_col": ""}))[0]
 
 
 def _check_k(k: int) -> None:

@@ -28,7 +28,7 @@ def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def top_k(query: Tensor, doc: Tensor, k: int, seen: Ragged | None = None) -> tuple[Tensor, Tensor]:
     """[queries, k] scores and docs on the CPU, best first. Unfilled places are -inf and -1.
 
-    `seen` has a list for each query: the docs to leave out.
+    `seen` has a list for each query: the docs to leave out. One past `len(doc)` is ignored.
     """
     height, width = TILE.get(query.device.type, GPU_TILE)
     scores = torch.empty(len(query), k, dtype=query.dtype)
@@ -45,7 +45,7 @@ def top_k(query: Tensor, doc: Tensor, k: int, seen: Ragged | None = None) -> tup
             tile = space[: len(rows) * len(part)].view(len(rows), -1)
             torch.mm(query[top : top + height], part.T, out=tile)
             if own is not None and owners is not None:
-                inside = (own.values >= left) & (own.values < left + width)
+                inside = (own.values >= left) & (own.values < left + len(part))
                 tile[owners[inside], own.values[inside] - left] = -torch.inf
             values, columns = _best(tile, k)
             best, chosen = torch.cat([best, values], 1).topk(k)

@@ -41,7 +41,8 @@ class TextEncoder(nn.Module):
                 self.encoder = auto.from_pretrained(name, trust_remote_code=False).float()
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the encoder {name}: {error}") from None
-        self.max_tokens = min(config.max_tokens, self.tokenizer.model_max_length)
+        places = getattr(self.encoder.config, "max_position_embeddings", config.max_tokens)
+        self.max_tokens = min(config.max_tokens, self.tokenizer.model_max_length, places)
         self.mlp = Mlp(self.encoder.config.hidden_size, config.hidden, dim)
 
     def save(self, folder: Path) -> None:
