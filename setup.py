@@ -17,17 +17,14 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 SOURCES = Path("csrc").resolve()
-AVX512 = "-O3 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl"
+# Only the formats that bindings.cpp finds on the CPU use the bf16 and VNNI instructions.
+AVX512 = "-O3 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512bf16"
 
 # name: (bytes in a vector, flags). kernel.cpp is compiled once for each; bindings.cpp picks one.
 # "wide" is AVX-512's lane count on baseline instructions, to test that logic on any machine.
 INSTRUCTION_SETS = {"baseline": (16, "-O3"), "wide": (64, "-O1")}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {
-        "avx2": (32, "-O3 -mavx2 -mfma"),
-        "avx512": (64, AVX512),
-        "avx512_bf16": (64, f"{AVX512} -mavx512bf16"),
-    }
+    INSTRUCTION_SETS |= {"avx2": (32, "-O3 -mavx2 -mfma"), "avx512": (64, AVX512)}
 
 COMMON = (
     "-std=c++17 -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno "

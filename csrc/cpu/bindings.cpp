@@ -16,13 +16,13 @@ namespace baseline { Kernel kernel; }
 namespace wide { Kernel kernel; }
 namespace avx2 { Kernel kernel; }
 namespace avx512 { Kernel kernel; }
-namespace avx512_bf16 { Kernel kernel; }
 
 namespace {
 
 struct InstructionSet {
   std::string name;
   Kernel* kernel;
+  bool has_int16 = false, has_bfloat16 = false;
 };
 
 // What this CPU can run, fastest first.
@@ -33,11 +33,13 @@ std::vector<InstructionSet> detect() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   // The bf16 dot product has only been measured to beat fp32 on AMD cores.
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
-    sets.push_back({"avx512_bf16", avx512_bf16::kernel});
+  if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
+    sets.push_back({"avx512_bf16", avx512::kernel, true, true});
+  if (has_vnni) sets.push_back({"avx512_vnni", avx512::kernel, true});
   if (has_avx512) sets.push_back({"avx512", avx512::kernel});
-  if (has_avx2) sets.push_back({"avx2", avx2::kernel});
+  if (has_avx2) sets.push_back({"avx2", avx2::kernel, true});
 #endif
   sets.push_back({"baseline", baseline::kernel});
   sets.push_back({"wide", wide::kernel});
@@ -58,10 +60,12 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size
 }
 
 void run(const JobArgs& args, std::size_t instruction_set, int threads, Index workspace_limit,
-         const py::function& allocate) {
+         int fp32_bits, const py::function& allocate) {
   if (threads < 1) throw py::value_error("threads must be at least 1");
-  const CpuJob job{to_job(args), threads, workspace_limit};
-  Kernel* kernel = kSets.at(instruction_set).kernel;
+  const InstructionSet& set = kSets.at(instruction_set);
+  const CpuJob job{to_job(args), threads,       workspace_limit,
+                   fp32_bits,    set.has_int16, set.has_bfloat16};
+  Kernel* kernel = set.kernel;
   std::size_t bytes = 0;
   with_scratch(allocate, [&](void* memory) {
     if (!memory) return bytes = kernel(job, nullptr);

@@ -1,47 +1,9 @@
-// The one matrix product behind all three passes, and the two formats it multiplies in.
+// The one matrix product behind all three passes.
 #pragma once
 
-#include "simd.h"
+#include "formats.h"
 
 namespace fps::FPS_ISA {
-
-// A format says what one word of an operand holds. Here it is one number.
-template <class T>
-struct Plain {
-  using Word = T;
-  static constexpr int kPerWord = 1;
-  static constexpr DType kDType = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
-  static FPS_INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> a, Vec<T> b) { return sum + a * b; }
-};
-
-#if defined(FPS_BFLOAT16_PAIRS)
-// Two bf16 numbers a word, neighbours along the summed index. Products are exact, sums are fp32.
-struct BFloat16Pairs {
-  using Word = float;
-  static constexpr int kPerWord = 2;
-  static constexpr DType kDType = DType::kBFloat16;
-  static FPS_INLINE Vec<float> multiply_add(Vec<float> sum, Vec<float> a, Vec<float> b) {
-    return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));
-  }
-  // to[i] = (from[2i], from[2i + 1]); `count` numbers, a whole number of vectors.
-  static FPS_INLINE void pair_along(const float* from, Index count, float* to) {
-    for (Index i = 0; i < count; i += 16) {
-      const __m256bh narrow = _mm512_cvtneps_pbh(load(from + i));
-      __builtin_memcpy(to + i / 2, &narrow, sizeof narrow);
-    }
-  }
-  // to[i] = (a[i], b[i])
-  static FPS_INLINE void pair_across(const float* a, const float* b, Index count, float* to) {
-    typedef std::int16_t Halves __attribute__((vector_size(64)));
-    constexpr Halves kZip = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                             8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    for (Index i = 0; i < count; i += 16) {
-      const auto both = bit_cast<__m512i>(_mm512_cvtne2ps_pbh(load(b + i), load(a + i)));
-      _mm512_storeu_si512(to + i, _mm512_permutexvar_epi16(bit_cast<__m512i>(kZip), both));
-    }
-  }
-};
-#endif
 
 // c[r, v] (+)= sum over k of a[r, k] * b[k, v]. `a` is read a word at a time with any strides, so
 // it needs no packing; b and c are read in vectors.
@@ -55,6 +17,7 @@ struct Product {
   Index c_row;
   Index depth;
   bool accumulate;
+  const T* scales = nullptr;  // in fixed point, of the rows of `a`
 };
 
 #if defined(FPS_AVX512) || defined(__aarch64__)
@@ -69,12 +32,12 @@ FPS_INLINE void register_tile(const Product<T>& p, Index row) {
   const T* a = p.a + row * p.a_row;
   const T* b = p.b;
   T* c = p.c + row * p.c_row;
-  Vec<T> sum[kRows][kVectors];
+  typename Format::Sum sum[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      sum[r][v] = Vec<T>{};
+      sum[r][v] = typename Format::Sum{};
       __builtin_prefetch(c + r * p.c_row + v * L, 1);
     }
   for (Index k = p.depth; k > 0; --k, a += p.a_step, b += p.b_step) {
@@ -91,17 +54,27 @@ FPS_INLINE void register_tile(const Product<T>& p, Index row) {
         sum[r][v] = Format::multiply_add(sum[r][v], left, right[v]);
     }
   }
+  Vec<T> value[kRows][kVectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (Format::kFixedPoint)
+        value[r][v] = Format::value(sum[r][v], p.scales ? p.scales[row + r] : 1);
+      else
+        value[r][v] = sum[r][v];
+    }
   // Summing from zero and adding c last keeps long sums blocked, and so accurate.
   if (p.accumulate) {
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sum[r][v] += load(c + r * p.c_row + v * L);
+      for (int v = 0; v < kVectors; ++v) value[r][v] += load(c + r * p.c_row + v * L);
   }
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) store(c + r * p.c_row + v * L, sum[r][v]);
+    for (int v = 0; v < kVectors; ++v) store(c + r * p.c_row + v * L, value[r][v]);
 }
 
 template <class Format, int kVectors, class T>

@@ -12,7 +12,9 @@ constexpr Index kKeepWholeDim = 256;
 // The carry is the logits, [M / kTileQueries, N, kTileQueries].
 struct CpuJob : Job {
   int threads;
-  Index workspace_limit;  // bytes, for whatever grows with rows x columns
+  Index workspace_limit;         // bytes, for whatever grows with rows x columns
+  int fp32_bits;                 // of precision, that fp32 operands may be rounded to
+  bool has_int16, has_bfloat16;  // which of the paired formats the CPU multiplies faster than fp32
 };
 
 // Returns the bytes of scratch memory that the job needs, and runs it unless `memory` is null.

@@ -3,6 +3,8 @@
 // For each panel: scan its tiles, settle its rows, then turn each tile into its gradient and pull
 // both towers' gradients from it. A sigmoid's gradient needs no sums, so its reduced entry has no
 // scan. Every sum has a fixed order for a given number of threads.
+#include <new>
+
 #include "operands.h"
 #include "tile.h"
 
@@ -23,32 +25,31 @@ class Run {
   Run(const CpuJob& job, Arena& arena)
       : job_(job),
         plan_(make_plan<T>(job)),
-        operands_(job, plan_, arena),
+        docs_(job, plan_, arena),
         rows_(job.m, plan_.splits, arena),
         cols_(job.columns, plan_.groups, arena),
         scale_(*static_cast<const T*>(job.scale)) {
     const Index height = plan_.panel / kTileQueries, docs = round_up(job.n, kDocAlign);
     pos_ = arena.take<T>(round_up(job.m, L));
     g_pos_ = arena.take<T>(job.m);
+    carry_ = plan_.carries ? arena.take<T>(round_up(job.m, kTileQueries) * job.n)
+                           : static_cast<T*>(job.carry);
     slots_ = arena.take<Slot>(plan_.slots());
     for (int index = 0; index < plan_.slots(); ++index) {
-      Slot slot{index, index / plan_.splits, index % plan_.splits};
-      slot.docs = share({0, job.n}, slot.split, plan_.splits, kDocAlign);
       arena.take<char>(plan_.slots() > 1 ? kSlotGap : 0);
+      Slot slot{index, index / plan_.splits, index % plan_.splits, {job, plan_, docs_, arena}};
+      slot.docs = share({0, job.n}, slot.split, plan_.splits, kDocAlign);
       slot.tile = arena.take<T>(plan_.tile_size);
-      slot.spare = arena.take<T>(operands_.spare_size());
       slot.kept = arena.take<T>(plan_.keep ? height * plan_.slot_tiles * plan_.tile_size : 0);
-      slot.query_pull =
-          arena.take<T>(plan_.query_side ? height * operands_.width * plan_.stride : 0);
+      slot.query_pull = arena.take<T>(plan_.query_side ? plan_.panel_rows * plan_.row_stride : 0);
       if (plan_.doc_side && plan_.one_panel) {
-        slot.doc_pull = arena.take<T>(kTileDocs * operands_.width);
+        slot.doc_pull = arena.take<T>(plan_.tile_docs * plan_.width);
       } else if (plan_.doc_side && slot.split == 0) {
-        const bool in_place = slot.group == 0 && operands_.width == job.d && !job.narrow_doc;
-        slot.doc_pull =
-            in_place ? static_cast<T*>(job.d_doc) : arena.take<T>(job.n * operands_.width);
+        const bool in_place = slot.group == 0 && plan_.width == job.d && !job.narrow_doc;
+        slot.doc_pull = in_place ? static_cast<T*>(job.d_doc) : arena.take<T>(job.n * plan_.width);
       }
       slot.bias_pull = arena.take<T>(job.d_bias && slot.split == 0 ? docs : 0);
-      if (arena.is_real()) slots_[index] = slot;
+      if (arena.is_real()) new (slots_ + index) Slot(slot);
     }
   }
 
@@ -58,7 +59,6 @@ class Run {
     {
       const FlushDenormals flush;
       each_slot([&](Slot& slot) { prepare(slot); });
-      if (job_.mode == Mode::kCount) each_slot([&](Slot& slot) { find_positives(slot); });
       if (job_.entry == Entry::kGradients)
         each_slot([&](Slot& slot) { take_upstream(slot); });
       else if (plan_.fused)
@@ -66,9 +66,7 @@ class Run {
       else
         round(true, plan_.one_round);
       if (plan_.backward && !plan_.one_round) round(false, true);
-      if (plan_.fused) each_slot([&](Slot& slot) { settle_rows(slot, part(slot, job_.m)); });
-      if (plan_.groups > 1)
-        each_slot([&](Slot& slot) { finish_docs(slot, part(slot, job_.n, kDocAlign)); });
+      each_slot([&](Slot& slot) { finish(slot); }, false);
     }
     double loss = 0, d_scale = 0;
     for (int index = 0; index < plan_.slots(); ++index)
@@ -80,27 +78,24 @@ class Run {
  private:
   struct alignas(64) Slot {
     int index, group, split;
+    Operands<Format> operands;
     Range docs = {};
-    T *tile = nullptr, *spare = nullptr, *kept = nullptr;
-    T* query_pull = nullptr;                      // [tile of the panel, k, query]
+    bool swept = false;
+    T *tile = nullptr, *kept = nullptr;
+    T* query_pull = nullptr;                      // [query of the panel, k]
     T *doc_pull = nullptr, *bias_pull = nullptr;  // [doc, k] and [doc], on a group's first slot.
     // With one panel, each slot has a doc_pull for just the tile at hand.
     double loss = 0, d_scale = 0;
   };
 
-  // Ends with a barrier. Results do not depend on how many threads OpenMP really gave.
+  // Results do not depend on how many threads OpenMP really gave.
   template <class Work>
-  void each_slot(Work work) {
-#pragma omp for schedule(static, 1)
-    for (int index = 0; index < plan_.slots(); ++index) work(slots_[index]);
-  }
-
-  // A step of a round. Slots that share neither a row nor a column's sum need not wait for it.
-  template <class Work>
-  void each_slot_in_round(Work work) {
-    if (plan_.splits > 1 || job_.columns) return each_slot(work);
+  void each_slot(Work work, bool then_wait = true) {
 #pragma omp for schedule(static, 1) nowait
     for (int index = 0; index < plan_.slots(); ++index) work(slots_[index]);
+    if (then_wait) {
+#pragma omp barrier
+    }
   }
 
   const Slot& leader(int group) const { return slots_[group * plan_.splits]; }
@@ -110,32 +105,43 @@ class Run {
   bool keeps_exp() const { return plan_.keep && !job_.columns; }
 
   void round(bool scan, bool backward) {
+    // Slots that share neither a row nor a column's sum need not wait for each other.
+    const bool shared = plan_.splits > 1 || job_.columns;
     const Index step = plan_.panel * plan_.groups;
     for (Index first = 0; first < job_.m; first += step) {
       const auto panel = [&](const Slot& slot) {
         const Index begin = first + slot.group * plan_.panel;
         return Range{begin, min(begin + plan_.panel, job_.m)};
       };
+      const auto own = [&](const Slot& slot, Index align = 1) {
+        return share(panel(slot), slot.split, plan_.splits, align);
+      };
+      if (job_.mode == Mode::kCount)
+        each_slot([&](Slot& slot) { find_positives(slot, panel(slot), own(slot, L)); }, shared);
       if (scan) {
-        each_slot_in_round([&](Slot& slot) { scan_panel(slot, panel(slot)); });
-        each_slot_in_round(
-            [&](Slot& slot) { settle_rows(slot, share(panel(slot), slot.split, plan_.splits)); });
+        each_slot([&](Slot& slot) { scan_panel(slot, panel(slot)); }, shared);
+        each_slot([&](Slot& slot) { settle_rows(slot, own(slot)); }, shared);
         if (job_.columns && first + step >= job_.m)
-          each_slot_in_round([&](Slot& slot) { settle_columns(slot); });
+          each_slot([&](Slot& slot) { settle_columns(slot); });
       }
       if (backward) {
-        each_slot_in_round([&](Slot& slot) { pull_panel(slot, panel(slot), first > 0); });
-        if (plan_.query_side)
-          each_slot_in_round([&](Slot& slot) { finish_queries(slot, panel(slot)); });
+        each_slot([&](Slot& slot) { pull_panel(slot, panel(slot), first > 0); }, shared);
+        if (plan_.query_side)  // the next scan leaves the pulls alone
+          each_slot([&](Slot& slot) { finish_queries(slot, panel(slot), own(slot)); },
+                    shared && !scan);
       }
     }
 #pragma omp barrier
   }
 
+  void finish(Slot& slot) {
+    if (plan_.fused) settle_rows(slot, part(slot, job_.m));
+    if (plan_.groups > 1) finish_docs(slot, part(slot, job_.n, kDocAlign));
+  }
+
   void prepare(Slot& slot) {
     const Range queries = part(slot, job_.m, L);
-    for (Index i = queries.begin; i < queries.end; i += L) operands_.pack_queries(i, slot.spare);
-    operands_.pack_docs(part(slot, job_.n, kDocAlign), slot.spare);
+    docs_.prepare(part(slot, job_.n, kDocAlign), slot.operands.spare);
     fill<T>(pos_ + queries.begin, round_up(queries.size(), L), 0);
     fill<T>(g_pos_ + queries.begin, queries.size(), 0);
     rows_.reset(slot.index, plan_.slots());
@@ -147,39 +153,45 @@ class Run {
   // visit(queries, docs, where that tile is kept or null). Docs are outermost: they are the larger
   // stream.
   template <class Visit>
-  void each_tile(const Slot& slot, Range panel, Visit visit) const {
+  void each_tile(Slot& slot, Range panel, bool to_pull, Visit visit) const {
+    if (!panel.size()) return;
+    slot.operands.take_queries(panel);
     T* kept = plan_.keep ? slot.kept : nullptr;
-    for (Index j = slot.docs.begin; j < slot.docs.end; j += kTileDocs)
+    for (Index j = slot.docs.begin; j < slot.docs.end; j += kTileDocs) {
+      const Range docs{j, min(j + kTileDocs, slot.docs.end)};
+      slot.operands.take_docs(docs, !slot.swept, to_pull);
       for (Index i = panel.begin; i < panel.end; i += kTileQueries) {
-        if (job_.carry)
-          kept = static_cast<T*>(job_.carry) + (i / kTileQueries * job_.n + j) * plan_.stride;
-        visit(Range{i, min(i + kTileQueries, panel.end)},
-              Range{j, min(j + kTileDocs, slot.docs.end)}, kept);
+        if (carry_) kept = carry_ + (i / kTileQueries * job_.n + j) * plan_.stride;
+        visit(Range{i, min(i + kTileQueries, panel.end)}, docs, kept);
         if (plan_.keep) kept += plan_.tile_size;
       }
+    }
+    slot.swept = true;
   }
 
-  Tile<T> tile_at(Range queries, Range docs, T* values) const {
-    return {job_, queries, docs, values, plan_.stride, operands_.query_factor, operands_.doc_norm};
+  Tile<T> tile_at(const Slot& slot, Range queries, Range docs, T* values) const {
+    const T* of_queries = slot.operands.query_factor(queries.begin);
+    return {job_, queries, docs, values, plan_.stride, of_queries, docs_.factor + docs.begin};
   }
 
   // A count needs each positive before the scan. It comes from a tile of one doc, so by the same
   // arithmetic as every negative, and equal docs tie exactly.
-  void find_positives(Slot& slot) {
-    const Range own = part(slot, job_.m, L);
+  void find_positives(Slot& slot, Range panel, Range own) {
+    slot.operands.take_queries(panel);
     for (Index i = own.begin; i < own.end; ++i) {
       if (!has_positive(job_, i)) continue;
       const Index first = i / L * L, j = target(job_, i);
-      const Tile<T> tile = tile_at({first, min(first + L, own.end)}, {j, j + 1}, slot.tile);
-      operands_.dots(tile.queries, tile.docs, tile.values);
+      const Tile<T> tile = tile_at(slot, {first, min(first + L, own.end)}, {j, j + 1}, slot.tile);
+      slot.operands.take_docs(tile.docs, false, false);
+      slot.operands.dots(tile.queries, tile.values);
       tile.make_logits(pos_);
     }
   }
 
   void scan_panel(Slot& slot, Range panel) {
-    each_tile(slot, panel, [&](Range queries, Range docs, T* kept) {
-      const Tile<T> tile = tile_at(queries, docs, kept ? kept : slot.tile);
-      operands_.dots(queries, docs, tile.values);
+    each_tile(slot, panel, false, [&](Range queries, Range docs, T* kept) {
+      const Tile<T> tile = tile_at(slot, queries, docs, kept ? kept : slot.tile);
+      slot.operands.dots(queries, tile.values);
       tile.make_logits(job_.mode == Mode::kCount ? nullptr : pos_);
       tile.sum_columns(cols_.part_shift(slot.group), cols_.part_total(slot.group));
       T *shifts = rows_.part_shift(slot.split), *totals = rows_.part_total(slot.split);
@@ -247,21 +259,21 @@ class Run {
   }
 
   T* query_pull(const Slot& slot, Index offset) const {
-    return slot.query_pull + offset / kTileQueries * operands_.width * plan_.stride +
-           offset % kTileQueries;
+    return slot.query_pull + offset * plan_.row_stride;
   }
 
   T* doc_pull(const Slot& slot, int group, Index j) const {
-    if (plan_.one_panel) return slot.doc_pull + (j - slot.docs.begin) % kTileDocs * operands_.width;
-    return leader(group).doc_pull + j * operands_.width;
+    if (plan_.one_panel) return slot.doc_pull + (j - slot.docs.begin) % kTileDocs * plan_.width;
+    return leader(group).doc_pull + j * plan_.width;
   }
 
   void pull_panel(Slot& slot, Range panel, bool docs_started) {
     const Slot& group = leader(slot.group);
-    each_tile(slot, panel, [&](Range queries, Range docs, const T* kept) {
-      const Tile<T> tile = tile_at(queries, docs, slot.tile);
+    const Operands<Format>& operands = slot.operands;
+    each_tile(slot, panel, true, [&](Range queries, Range docs, const T* kept) {
+      const Tile<T> tile = tile_at(slot, queries, docs, slot.tile);
       if (!kept) {
-        operands_.dots(queries, docs, tile.values);
+        operands.dots(queries, tile.values);
         tile.make_logits(plan_.fused ? pos_ : nullptr);
       }
       const T* logits = kept ? kept : tile.values;
@@ -281,17 +293,16 @@ class Run {
       if (job_.d_bias) tile.sum_gradient(group.bias_pull);
       if (kPositivesApart) tile.for_positives([](Index, Index, T& g) { g = 0; });
       if (plan_.query_side)
-        operands_.pull_queries(queries, docs, tile.values,
-                               query_pull(slot, queries.begin - panel.begin),
-                               docs.begin > slot.docs.begin, slot.spare);
+        operands.pull_queries(queries, tile.values, query_pull(slot, queries.begin - panel.begin),
+                              docs.begin > slot.docs.begin);
       if (plan_.doc_side)
-        operands_.pull_docs(queries, docs, tile.values, doc_pull(slot, slot.group, docs.begin),
-                            docs_started || queries.begin > panel.begin, slot.spare);
+        operands.pull_docs(queries, tile.values, doc_pull(slot, slot.group, docs.begin),
+                           docs_started || queries.begin > panel.begin);
       if (kPositivesApart && plan_.doc_side)
         tile.for_positives([&](Index i, Index within, T&) {
           const Index j = docs.begin + within;
-          add_unit_row(doc_pull(slot, slot.group, j), g_pos_[i] * operands_.doc_norm[j].inverse,
-                       read_row(job_.query, i, job_.d, slot.spare), operands_.query_norm[i],
+          add_unit_row(doc_pull(slot, slot.group, j), g_pos_[i] * docs_.factor[j],
+                       read_row(job_.query, i, job_.d, operands.spare), operands.query_norm(i),
                        job_.d);
         });
       if (plan_.groups == 1 && queries.end == job_.m) finish_docs(slot, docs);  // while in cache
@@ -302,60 +313,53 @@ class Run {
     return job_.normalize || job_.d_scale ? read_row(x, row, job_.d, spare) : nullptr;
   }
 
-  void finish_queries(Slot& slot, Range panel) {
+  void add_row(T* to, const T* other) const {
+    for (Index k = 0, width = plan_.width; k < width; k += L)
+      store(to + k, load(to + k) + load(other + k));
+  }
+
+  void finish_queries(Slot& slot, Range panel, Range own) {
     const Slot* group = &leader(slot.group);
-    const Range own = share(panel, slot.split, plan_.splits, L);
-    const Index d = job_.d, stride = operands_.stride;
-    for (Index first = own.begin; first < own.end; first += L) {
-      T* merged = query_pull(group[0], first - panel.begin);
-      for (int split = 1; split < plan_.splits; ++split) {
-        const T* other = query_pull(group[split], first - panel.begin);
-        for (Index k = 0; k < d * plan_.stride; k += plan_.stride)
-          store(merged + k, load(merged + k) + load(other + k));
-      }
-      for (Index k = 0; k < d; k += L)
-        transpose(merged + k * plan_.stride, plan_.stride, slot.spare + k, stride);
-      for (Index i = first; i < min(first + L, own.end); ++i) {
-        T *pull = slot.spare + (i - first) * stride, *row = slot.spare + L * stride;
-        const Index j = target(job_, i);
-        if (kPositivesApart && has_positive(job_, i))
-          add_unit_row(pull, g_pos_[i] * operands_.query_factor[i], read_row(job_.doc, j, d, row),
-                       operands_.doc_norm[j], d);
-        const Norm<T> norm = operands_.query_norm[i];
-        slot.d_scale +=
-            finish_row(row_to_finish(job_.query, i, row), pull, leading_power(norm.inverse),
-                       norm.radial, scale_, d, {job_.d_query, job_.narrow_query, i});
-      }
+    const Operands<Format>& operands = slot.operands;
+    for (Index i = own.begin; i < own.end; ++i) {
+      T* pull = query_pull(slot, i - panel.begin);
+      for (int split = 0; split < plan_.splits; ++split)
+        if (split != slot.split) add_row(pull, query_pull(group[split], i - panel.begin));
+      const Index j = target(job_, i);
+      if (kPositivesApart && has_positive(job_, i))
+        add_unit_row(pull, g_pos_[i] * *operands.query_factor(i),
+                     read_row(job_.doc, j, job_.d, operands.spare), docs_.norm[j], job_.d);
+      const Norm<T> norm = operands.query_norm(i);
+      slot.d_scale +=
+          finish_row(row_to_finish(job_.query, i, operands.spare), pull, operands.multiplier(norm),
+                     norm.radial, scale_, job_.d, {job_.d_query, job_.narrow_query, i});
     }
   }
 
   void finish_docs(Slot& slot, Range docs) {
-    const Index d = job_.d, width = operands_.width;
     for (Index j = docs.begin; j < docs.end; ++j) {
-      const Norm<T> norm = operands_.doc_norm[j];
       if (job_.d_bias) {
         T sum = 0;
         for (int group = 0; group < plan_.groups; ++group) sum += leader(group).bias_pull[j];
-        static_cast<T*>(job_.d_bias)[j] = sum / norm.inverse;
+        static_cast<T*>(job_.d_bias)[j] = sum / docs_.factor[j];
       }
       if (!plan_.doc_side) continue;
-      T* merged = doc_pull(slot, 0, j);
-      for (int group = 1; group < plan_.groups; ++group) {
-        const T* other = doc_pull(slot, group, j);
-        for (Index k = 0; k < width; k += L) store(merged + k, load(merged + k) + load(other + k));
-      }
-      const T along = finish_row(row_to_finish(job_.doc, j, slot.spare), merged, T(1), norm.radial,
-                                 scale_, d, {job_.d_doc, job_.narrow_doc, j});
+      T* pull = doc_pull(slot, 0, j);
+      for (int group = 1; group < plan_.groups; ++group) add_row(pull, doc_pull(slot, group, j));
+      const Norm<T> norm = docs_.norm[j];
+      const T along =
+          finish_row(row_to_finish(job_.doc, j, slot.operands.spare), pull, docs_.multiplier(norm),
+                     norm.radial, scale_, job_.d, {job_.d_doc, job_.narrow_doc, j});
       if (!plan_.query_side) slot.d_scale += along;
     }
   }
 
   const CpuJob& job_;
   const Plan plan_;
-  Operands<Format> operands_;
+  const Docs<Format> docs_;
   Direction<T> rows_, cols_;
   const T scale_;
-  T *pos_, *g_pos_;
+  T *pos_, *g_pos_, *carry_;
   Slot* slots_;
 };
 
@@ -368,15 +372,20 @@ std::size_t run_in(const CpuJob& job, void* memory) {
 }
 
 std::size_t kernel(const CpuJob& job, void* memory) {
-  if (job.query.dtype == DType::kFloat64 || job.doc.dtype == DType::kFloat64)
-    return run_in<Plain<double>>(job, memory);
-#if defined(FPS_BFLOAT16_PAIRS)
-  // Smaller problems have little product to speed up, and keep fp32's accuracy.
-  if (job.query.dtype == DType::kBFloat16 && job.doc.dtype == DType::kBFloat16 &&
-      min(min(job.m, job.n), job.d) >= 32)
-    return run_in<BFloat16Pairs>(job, memory);
+  switch (choose_format(job)) {
+    case FormatName::kFloat64:
+      return run_in<Plain<double>>(job, memory);
+#if defined(FPS_PAIRS)
+    case FormatName::kInt16:
+      return run_in<Int16Pairs>(job, memory);
 #endif
-  return run_in<Plain<float>>(job, memory);
+#if defined(FPS_BFLOAT16_PAIRS)
+    case FormatName::kBFloat16:
+      return run_in<BFloat16Pairs>(job, memory);
+#endif
+    default:
+      return run_in<Plain<float>>(job, memory);
+  }
 }
 
 }  // namespace fps::FPS_ISA

@@ -1,7 +1,7 @@
 // One embedding at a time: reading it, its norm, and the backward of its normalization.
 #pragma once
 
-#include "gemm.h"
+#include "formats.h"
 
 namespace fps::FPS_ISA {
 
@@ -36,7 +36,7 @@ FPS_INLINE void convert_row(const Matrix& x, Index row, Index d, T* __restrict t
 // Row `row` of x as contiguous T: in place if it is that already, else in `spare`.
 template <class T>
 const T* read_row(const Matrix& x, Index row, Index d, T* spare) {
-  if (x.dtype == Plain<T>::kDType && x.col_stride == 1)
+  if (Plain<T>::stores(x.dtype) && x.col_stride == 1)
     return static_cast<const T*>(x.data) + row * x.row_stride;
   const auto cast = [](auto value) { return T(value); };
   switch (x.dtype) {

@@ -22,6 +22,9 @@
 #define FPS_BFLOAT16_PAIRS
 #endif
 #endif
+#if defined(FPS_AVX512) || (FPS_VECTOR_BYTES == 32 && defined(__AVX2__))
+#define FPS_PAIRS
+#endif
 
 #define FPS_INLINE inline __attribute__((always_inline))
 
@@ -74,6 +77,16 @@ FPS_INLINE Vec<T> load(const T* from) {
   __builtin_memcpy(&v, from, sizeof v);
   return v;
 }
+// The first `count` lanes, and zeros.
+template <class T>
+FPS_INLINE Vec<T> load_first(const T* from, Index count) {
+#if defined(FPS_AVX512)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+#endif
+  Vec<T> v{};
+  __builtin_memcpy(&v, from, count * sizeof(T));
+  return v;
+}
 template <class T>
 FPS_INLINE void store(T* to, Vec<T> v) {
   __builtin_memcpy(to, &v, sizeof v);
@@ -81,6 +94,11 @@ FPS_INLINE void store(T* to, Vec<T> v) {
 template <class T>
 FPS_INLINE Vec<T> splat(T x) {
   return x - Vec<T>{};
+}
+
+template <class T>
+FPS_INLINE Vec<T> abs(Vec<T> x) {
+  return bit_cast<Vec<T>>(bit_cast<IntVec<T>>(x) & ~bit_cast<IntVec<T>>(-Vec<T>{}));
 }
 
 template <class T>
@@ -136,10 +154,13 @@ FPS_INLINE T sum_lanes(Vec<T> v) {
 
 template <class T>
 FPS_INLINE T dot(const T* a, const T* b, Index count) {
-  Vec<T> lanes{};
+  constexpr int L = kLanes<T>;
+  Vec<T> even{}, odd{};
   Index i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) lanes += load(a + i) * load(b + i);
-  T total = sum_lanes<T>(lanes);
+  for (; i + 2 * L <= count; i += 2 * L)
+    even += load(a + i) * load(b + i), odd += load(a + i + L) * load(b + i + L);
+  if (i + L <= count) even += load(a + i) * load(b + i), i += L;
+  T total = sum_lanes<T>(even + odd);
   for (; i < count; ++i) total += a[i] * b[i];
   return total;
 }

@@ -18,7 +18,7 @@ class Tile {
 
  public:
   Tile(const Job& job, Range queries, Range docs, T* values, Index stride, const T* query_factor,
-       const Norm<T>* doc_norm)
+       const T* doc_factor)
       : queries(queries),
         docs(docs),
         values(values),
@@ -27,8 +27,8 @@ class Tile {
         count_(docs.size()),
         lanes_(round_up(queries.size(), L)),
         columns_(Range{docs.begin, min(docs.end, job.columns)}.size()),
-        query_factor_(query_factor + queries.begin),
-        doc_norm_(doc_norm + docs.begin) {}
+        query_factor_(query_factor),
+        doc_factor_(doc_factor) {}
 
   // Dot products become logits, -inf wherever there is no negative. Positives go to `pos`, if
   // given.
@@ -109,7 +109,7 @@ class Tile {
   void sigmoid(const T* logits, const Direction<T>& rows, T* totals) const {
     static_assert(kTileDocs < 127, "a tile's product of factors up to 2 must fit a float");
     const Index count = count_, stride = stride_;
-    const Norm<T>* norm = doc_norm_;
+    const T* of_doc = doc_factor_;
     for (Index v = 0; v < lanes_; v += L) {
       const Index i = queries.begin + v;
       const V factor = load(rows.coefficient + i) * load(query_factor_ + v);
@@ -122,7 +122,7 @@ class Tile {
         const V z = load(logits + j * stride + v), e = exp<T>(min(z, -z)), whole = e + T(1);
         if (kSum) linear += max(z, V{}), excess = excess * whole + e;
         if (kGradient)
-          store(to + j * stride, (z > 0 ? splat<T>(1) : e) / whole * (factor * norm[j].inverse));
+          store(to + j * stride, (z > 0 ? splat<T>(1) : e) / whole * (factor * of_doc[j]));
       }
       if (kSum) store(totals + i, load(totals + i) + (linear + log1p<T>(excess)));
     }
@@ -138,16 +138,15 @@ class Tile {
     const Index lanes = lanes_, stride = stride_;
     T* to = values;
     for (Index j = 0, count = count_; j < count; ++j, kept += stride, to += stride) {
-      const T inverse = doc_norm_[j].inverse;
-      for (Index v = 0; v < lanes; v += L)
-        store(to + v, load(kept + v) * (factor[v / L] * inverse));
+      const T of_doc = doc_factor_[j];
+      for (Index v = 0; v < lanes; v += L) store(to + v, load(kept + v) * (factor[v / L] * of_doc));
     }
   }
 
   void gradient_from_logits(const T* logits, const Direction<T>& rows,
                             const Direction<T>& cols) const {
     const Index count = count_, columns = columns_, stride = stride_;
-    const Norm<T>* norm = doc_norm_;
+    const T* of_doc = doc_factor_;
     const T *col_shift = cols.shift + docs.begin, *col_coefficient = cols.coefficient + docs.begin;
     for (Index v = 0; v < lanes_; v += L) {
       const V shift = load(rows.shift + queries.begin + v), factor = load(query_factor_ + v);
@@ -157,7 +156,7 @@ class Tile {
         const V z = load(logits + j * stride + v);
         V g = exp<T>(z - shift) * coefficient;
         if (j < columns) g += exp<T>(z - col_shift[j]) * col_coefficient[j];
-        store(to + j * stride, g * (factor * norm[j].inverse));
+        store(to + j * stride, g * (factor * of_doc[j]));
       }
     }
   }
@@ -165,7 +164,7 @@ class Tile {
   // With the positives in the tile, the products also sum over repeated targets, in a fixed order.
   void place_positives(const T* g_pos) const {
     for_positives([&](Index i, Index j, T& g) {
-      g = g_pos[i] * query_factor_[i - queries.begin] * doc_norm_[j].inverse;
+      g = g_pos[i] * query_factor_[i - queries.begin] * doc_factor_[j];
     });
   }
 
@@ -202,7 +201,7 @@ class Tile {
     const T scale = *static_cast<const T*>(job_.scale);
     const T* bias = kBias ? static_cast<const T*>(job_.bias) + docs.begin : nullptr;
     const Index count = count_, stride = stride_;
-    const Norm<T>* norm = doc_norm_;
+    const T* of_doc = doc_factor_;
     T ceiling[kTileQueries] = {};
     Int<T> positive[kTileQueries] = {};  // 1 + its doc: a positive is exempt from the ceiling
     if (kCeiling) {
@@ -215,7 +214,7 @@ class Tile {
       T* z = values + v;
 #pragma GCC unroll 4
       for (Index j = 0; j < count; ++j) {
-        const V dots = load(z + j * stride) * norm[j].inverse;
+        const V dots = load(z + j * stride) * of_doc[j];
         V logit = kBias ? dots * factor + bias[j] : dots * factor;
         if (kCeiling) {
           const V masked = load(positive + v) == Int<T>(j + 1) ? logit : splat(-kInf<T>);
@@ -264,8 +263,7 @@ class Tile {
   const Job& job_;
   const Index stride_, count_, lanes_;
   const Index columns_;  // of the tile's docs, those that have a softmax of their own
-  const T* query_factor_;
-  const Norm<T>* doc_norm_;
+  const T *query_factor_, *doc_factor_;
 };
 
 }  // namespace fps::FPS_ISA

@@ -11,6 +11,12 @@ from fpsloss.backends.contract import Needs, Problem
 from fpsloss.backends.native import Job, NativeBackend
 
 _CPU = torch.device("cpu")
+_BITS = {torch.bfloat16: 8, "bf16": 8, torch.float16: 11, "tf32": 11}
+
+
+def _fp32_bits(problem: Problem) -> int:
+    """The precision that autocast, or else torch's matmul setting, leaves an fp32 operand."""
+    return _BITS.get(problem.autocast or torch._C._get_fp32_precision_getter("mkldnn", "matmul"), 24)
 
 
 def _allocate(size: int) -> Tensor:
@@ -50,6 +56,7 @@ class CpuBackend(NativeBackend):
             native.INSTRUCTION_SETS.index(self.instruction_set),
             torch.get_num_threads(),
             contract.WORKSPACE_BYTES,
+            _fp32_bits(problem),
             _allocate,
         )
 

@@ -81,7 +81,7 @@ def check(a: Arguments, shard: bool = False) -> Batch:
         query_ids,
         a.normalize,
         m if a.symmetric else 0,
-        linear.autocast_dtype(),
+        linear.autocast_dtype(query),
     )
     return Batch(problem, scalar_bias, weighting.resolve(a.weights, a.relevance, query, dtype))
 

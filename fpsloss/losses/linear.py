@@ -9,9 +9,10 @@ from fpsloss import ops
 from fpsloss.backends.contract import NORM_EPS, Problem
 
 
-def autocast_dtype() -> torch.dtype | None:
+def autocast_dtype(query: Tensor) -> torch.dtype | None:
     """`Problem.autocast` for a call made now."""
-    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+    kind = "cpu" if query.is_cpu else "cuda"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def between(p: Problem, rows: Tensor, columns: Tensor) -> Problem:

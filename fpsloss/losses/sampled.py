@@ -82,7 +82,7 @@ def softmax_loss(
     else:
         elsewhere = torch.full((m,), -1, device=query.device)
         problem = Problem(query, doc, scale, bias, elsewhere, doc_ids, negative_ids)
-        problem = problem._replace(normalize=normalize, autocast=linear.autocast_dtype())
+        problem = problem._replace(normalize=normalize, autocast=linear.autocast_dtype(query))
         neg = ops.scores(linear.between(problem, query, negatives), backend).neg
     return weighting.reduce(row_losses(pos, neg, None), weights, reduction)
 
