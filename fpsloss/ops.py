@@ -17,12 +17,12 @@ from fpsloss.backends.contract import Gradients, Mode, Needs, Problem, Reduction
 _PROBLEM = (
     "Tensor query, Tensor doc, Tensor scale, Tensor? bias, Tensor? targets, "
     "Tensor? row_doc_ids, Tensor? col_doc_ids, Tensor? row_query_ids, Tensor? col_query_ids, "
-    "bool normalize, SymInt columns, ScalarType? autocast, Tensor? ceiling, int mode, "
+    "Tensor? ceiling, bool normalize, SymInt columns, ScalarType? autocast, int mode, "
     "bool may_keep_logits, str backend, int needs"
 )
 _FIELDS = len(Problem._fields)
 _TENSOR_FIELDS = Problem._fields.index("normalize")
-_CEILING = Problem._fields.index("ceiling")  # the one tensor among the options
+_MODE = Problem._fields.index("mode")
 _DIFFERENTIABLE_FIELDS = Problem._fields.index("targets")
 _MODES = list(Mode)
 _PLAIN = Tensor, torch.nn.Parameter
@@ -45,9 +45,8 @@ def _dense(vectors: Sequence[Any]) -> list[Any]:
 
 
 def _parse(args: Sequence[Any]) -> tuple[Problem, str, Needs, Sequence[Any]]:
-    *vectors, ceiling = _dense((*args[3:_TENSOR_FIELDS], args[_CEILING]))
-    options, mode = args[_TENSOR_FIELDS:_CEILING], _MODES[args[_CEILING + 1]]
-    problem = Problem._make((*args[:3], *vectors, *options, ceiling, mode, args[_CEILING + 2]))
+    tensors, options = (*args[:3], *_dense(args[3:_TENSOR_FIELDS])), args[_TENSOR_FIELDS:_MODE]
+    problem = Problem._make((*tensors, *options, _MODES[args[_MODE]], *args[_MODE + 1 : _FIELDS]))
     if _needs_bits(problem):  # the autograd functions below call with gradients switched off
         raise RuntimeError(
             "fpsloss's ops have no gradient when called bare, as a torch.export graph calls them; "
@@ -183,20 +182,20 @@ class _General(torch.autograd.Function):
         args = (*inputs[:_DIFFERENTIABLE_FIELDS], *rest)
         outputs = torch.ops.fpsloss.scores.default(*args)
         carry = outputs[3] if len(outputs) > 3 else None
-        ctx.options, ctx.last = args[_TENSOR_FIELDS:_CEILING], args[_CEILING + 1 :]
-        ctx.save_for_backward(*args[:_TENSOR_FIELDS], *outputs[:3], carry, args[_CEILING])
+        ctx.options = args[_TENSOR_FIELDS:]
+        ctx.save_for_backward(*args[:_TENSOR_FIELDS], *outputs[:3], carry)
         return tuple(outputs[:3])
 
     @staticmethod
     def backward(ctx: Any, g_pos: Tensor, g_neg: Tensor, g_col: Tensor) -> tuple[Any, ...]:
-        *saved, ceiling = ctx.saved_tensors
+        saved = ctx.saved_tensors
         inputs, upstream = saved[:_TENSOR_FIELDS], (g_pos, g_neg, g_col)
         with torch.no_grad():
             needed = torch.ops.fpsloss.gradients.default(
-                *inputs, *ctx.options, ceiling, *ctx.last, *upstream, *saved[_TENSOR_FIELDS:]
+                *inputs, *ctx.options, *upstream, *saved[_TENSOR_FIELDS:]
             )
         needed = first_order(needed, *inputs, *upstream)
-        return None, *_spread(needed, ctx.last[-1])
+        return None, *_spread(needed, ctx.options[-1])
 
 
 class _Reduced(torch.autograd.Function):
@@ -231,23 +230,21 @@ class _DirectReduced(_Reduced):
         return loss
 
 
-def _may_go_direct(problem: Problem, reduction: Reduction) -> bool:
-    """Whether nothing traces the call, and the op would hand every tensor on as it is."""
+def are_plain(*tensors: Any) -> bool:
+    """Whether nothing traces the call, and a kernel can read each tensor, or None, as it is."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
-    tensors: tuple[Any, ...] = *problem[:_TENSOR_FIELDS], problem.ceiling, *reduction[:2]
     for x in tensors:
         if x is not None and (type(x) not in _PLAIN or x.is_neg() or not x.is_contiguous()):
             return False
-    return not problem.query.is_meta
+    return not tensors[0].is_meta
 
 
 def _apply(function: Any, problem: Problem, backend: str, outside: Tensor | None, *own: Any) -> Any:
     query, doc, scale, bias = problem[:_DIFFERENTIABLE_FIELDS]
     if doc is query:  # Dynamo refuses one tensor passed twice
         doc = problem.doc.view_as(problem.doc)
-    ceiling = None if problem.ceiling is None else problem.ceiling.detach()
-    fields = *problem[_DIFFERENTIABLE_FIELDS:_CEILING], ceiling, problem.mode.value
+    fields = *problem[_DIFFERENTIABLE_FIELDS:_MODE], problem.mode.value
     rest = *fields, problem.may_keep_logits, backend, _needs_bits(problem, outside), *own
     return function.apply(rest, query, doc, scale, bias, outside)
 
@@ -273,7 +270,7 @@ def reduced(problem: Problem, reduction: Reduction, backend: str) -> Tensor:
     weights, outside, mean = reduction
     _check_mode(problem, outside)
     loss: Tensor
-    if _may_go_direct(problem, reduction):
+    if are_plain(*problem[:_TENSOR_FIELDS], weights, outside):
         rest = problem, reduction, backend, _needs_bits(problem, outside)
         loss = _DirectReduced.apply(rest, *problem[:_DIFFERENTIABLE_FIELDS], outside)
     else:

@@ -84,6 +84,8 @@ def _target(spec, monkeypatch):
             monkeypatch.setattr(f"{TRITON}.steps.RESCALE_ROWS", 128)
     if name == "cuda":
         _install_cuda(monkeypatch, device, 1 if "whole" in variants else 132)
+    if name != "cpu":  # as on a GPU
+        monkeypatch.setattr("fpsloss.losses.linear._kernel", lambda *_: None)
     threads = torch.get_num_threads()
     for variant in variants:
         if variant == "panel":

@@ -12,16 +12,29 @@
 namespace fps {
 
 // One namespace for each row of INSTRUCTION_SETS in setup.py.
-namespace baseline { Kernel kernel; }
-namespace wide { Kernel kernel; }
-namespace avx2 { Kernel kernel; }
-namespace avx512 { Kernel kernel; }
+namespace baseline {
+Kernel kernel;
+CosineKernel cosine_kernel;
+}  // namespace baseline
+namespace wide {
+Kernel kernel;
+CosineKernel cosine_kernel;
+}  // namespace wide
+namespace avx2 {
+Kernel kernel;
+CosineKernel cosine_kernel;
+}  // namespace avx2
+namespace avx512 {
+Kernel kernel;
+CosineKernel cosine_kernel;
+}  // namespace avx512
 
 namespace {
 
 struct InstructionSet {
   std::string name;
   Kernel* kernel;
+  CosineKernel* cosine_kernel;
   bool has_int16 = false, has_bfloat16 = false;
 };
 
@@ -36,13 +49,13 @@ std::vector<InstructionSet> detect() {
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   // The bf16 dot product has only been measured to beat fp32 on AMD cores.
   if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
-    sets.push_back({"avx512_bf16", avx512::kernel, true, true});
-  if (has_vnni) sets.push_back({"avx512_vnni", avx512::kernel, true});
-  if (has_avx512) sets.push_back({"avx512", avx512::kernel});
-  if (has_avx2) sets.push_back({"avx2", avx2::kernel, true});
+    sets.push_back({"avx512_bf16", avx512::kernel, avx512::cosine_kernel, true, true});
+  if (has_vnni) sets.push_back({"avx512_vnni", avx512::kernel, avx512::cosine_kernel, true});
+  if (has_avx512) sets.push_back({"avx512", avx512::kernel, avx512::cosine_kernel});
+  if (has_avx2) sets.push_back({"avx2", avx2::kernel, avx2::cosine_kernel, true});
 #endif
-  sets.push_back({"baseline", baseline::kernel});
-  sets.push_back({"wide", wide::kernel});
+  sets.push_back({"baseline", baseline::kernel, baseline::cosine_kernel});
+  sets.push_back({"wide", wide::kernel, wide::cosine_kernel});
   return sets;
 }
 
@@ -77,6 +90,17 @@ void run(const JobArgs& args, std::size_t instruction_set, int threads, Index wo
   });
 }
 
+void cosines(Index m, Index k, Index d, bool doubles, const Addresses<6>& arrays, double norm_eps,
+             std::size_t instruction_set, int threads) {
+  const auto [query, docs, upstream, out, d_query, d_docs] = arrays;
+  const CosineJob job{m,       k,           d,          doubles,  at(query), at(docs), at(upstream),
+                      at(out), at(d_query), at(d_docs), norm_eps, threads};
+  CosineKernel* kernel = kSets.at(instruction_set).cosine_kernel;
+  const py::gil_scoped_release release;
+  prefer_huge_pages(job.d_docs, m * k * d * sizeof(float));
+  kernel(job);
+}
+
 }  // namespace
 }  // namespace fps
 
@@ -87,4 +111,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("TILE_QUERIES") = fps::kTileQueries;
   module.attr("KEEP_WHOLE_DIM") = fps::kKeepWholeDim;
   module.def("run", &fps::run);
+  module.def("cosines", &fps::cosines);
 }

@@ -20,4 +20,17 @@ struct CpuJob : Job {
 // Returns the bytes of scratch memory that the job needs, and runs it unless `memory` is null.
 using Kernel = std::size_t(const CpuJob& job, void* memory);
 
+// The cosines of [M, D] queries with their own [M, K, D] docs or, with no docs, their unit rows.
+// Given the `upstream` gradient at that result, writes the gradients instead. All are contiguous.
+struct CosineJob {
+  Index m, k, d;
+  bool doubles;
+  const void *query, *docs, *upstream;
+  void *out, *d_query, *d_docs;
+  double norm_eps;
+  int threads;
+};
+
+using CosineKernel = void(const CosineJob& job);
+
 }  // namespace fps

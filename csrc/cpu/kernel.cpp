@@ -5,6 +5,7 @@
 // scan. Every sum has a fixed order for a given number of threads.
 #include <new>
 
+#include "cosines.h"
 #include "operands.h"
 #include "tile.h"
 

@@ -64,16 +64,20 @@ struct Norm {
 };
 
 template <class T>
-FPS_INLINE Norm<T> measure(const Job& job, const T* x) {
-  if (!job.normalize) return {1, 0};
-  double squares = dot(x, x, job.d);
+FPS_INLINE Norm<T> measure(const T* x, Index d, double eps) {
+  double squares = dot(x, x, d);
   if (squares == 0 || squares == kInf<double>) {  // perhaps only in fp32's range
     squares = 0;
-    for (Index k = 0; k < job.d; ++k) squares += double(x[k]) * x[k];
+    for (Index k = 0; k < d; ++k) squares += double(x[k]) * x[k];
   }
   const double norm = __builtin_sqrt(squares);
-  if (norm < job.norm_eps) return {T(norm == 0 ? 1 : 1 / job.norm_eps), 0};
+  if (norm < eps) return {T(norm == 0 ? 1 : 1 / eps), 0};
   return {T(1 / norm), T(1 / norm)};
+}
+
+template <class T>
+FPS_INLINE Norm<T> measure(const Job& job, const T* x) {
+  return job.normalize ? measure(x, job.d, job.norm_eps) : Norm<T>{1, 0};
 }
 
 // The largest power of two up to x. Multiplying by it rounds nothing.

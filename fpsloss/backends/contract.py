@@ -59,11 +59,11 @@ class Problem(NamedTuple):
     col_doc_ids: Tensor | None = None
     row_query_ids: Tensor | None = None
     col_query_ids: Tensor | None = None
+    # [M], with no gradient. Both directions and every pass read one mask from it.
+    ceiling: Tensor | None = None
     normalize: bool = True
     columns: int = 0
     autocast: torch.dtype | None = None  # a precision that fp32 operands may be rounded to
-    # [M], with no gradient. Both directions and every pass read one mask from it.
-    ceiling: Tensor | None = None
     mode: Mode = Mode.SOFTMAX
     # One of a loss's problems may carry more than O(M D) to backward; the others say False.
     may_keep_logits: bool = True

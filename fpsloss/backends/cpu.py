@@ -1,6 +1,7 @@
 """The C++ backend: one call into csrc/cpu for each entry."""
 
 import os
+from collections.abc import Sequence
 
 import torch  # before the extension, which must find torch's OpenMP runtime already loaded
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 import fpsloss._cpu as native
 from fpsloss.backends import contract
 from fpsloss.backends.contract import Needs, Problem
-from fpsloss.backends.native import Job, NativeBackend
+from fpsloss.backends.native import Job, NativeBackend, addresses
 
 _CPU = torch.device("cpu")
 _BITS = {torch.bfloat16: 8, "bf16": 8, torch.float16: 11, "tf32": 11}
@@ -16,7 +17,9 @@ _BITS = {torch.bfloat16: 8, "bf16": 8, torch.float16: 11, "tf32": 11}
 
 def _fp32_bits(problem: Problem) -> int:
     """The precision that autocast, or else torch's matmul setting, leaves an fp32 operand."""
-    return _BITS.get(problem.autocast or torch._C._get_fp32_precision_getter("mkldnn", "matmul"), 24)
+    # torch.backends.mkldnn.matmul.fp32_precision, without its Python wrappers
+    allowed = problem.autocast or torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    return _BITS.get(allowed, 24)
 
 
 def _allocate(size: int) -> Tensor:
@@ -58,6 +61,36 @@ class CpuBackend(NativeBackend):
             contract.WORKSPACE_BYTES,
             _fp32_bits(problem),
             _allocate,
+        )
+
+    def cosines(self, query: Tensor, docs: Tensor | None) -> Tensor:
+        """Of [M, D] queries with their own [M, D] or [M, K, D] docs; with none, the unit rows.
+
+        All are contiguous, not empty, and alike in fp32 or fp64.
+        """
+        out = torch.empty_like(query) if docs is None else docs.new_empty(docs.shape[:-1])
+        self._run_cosines(query, docs, None, out, None, None)
+        return out
+
+    def cosine_gradients(
+        self, query: Tensor, docs: Tensor | None, upstream: Tensor, needs: Sequence[bool]
+    ) -> tuple[Tensor | None, Tensor | None]:
+        d_query = torch.empty_like(query) if needs[0] else None
+        d_docs = torch.empty_like(docs) if docs is not None and needs[1] else None
+        self._run_cosines(query, docs, upstream.resolve_neg().contiguous(), None, d_query, d_docs)
+        return d_query, d_docs
+
+    def _run_cosines(self, query: Tensor, docs: Tensor | None, *others: Tensor | None) -> None:
+        entries, d = query.numel(), query.shape[-1]
+        native.cosines(
+            entries // d,
+            0 if docs is None else docs.numel() // entries,
+            d,
+            query.dtype is torch.float64,
+            addresses(query, docs, *others),
+            contract.NORM_EPS,
+            native.INSTRUCTION_SETS.index(self.instruction_set),
+            torch.get_num_threads(),
         )
 
 

@@ -18,7 +18,7 @@ _ABSENT = (0, 0, 0)
 Job = tuple[Any, ...]  # as JobArgs in csrc/arguments.h
 
 
-def _addresses(*tensors: Tensor | None) -> list[int]:
+def addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
@@ -48,14 +48,14 @@ def _job(
         _matrix(p.query),
         _matrix(p.doc),
         (_ids(p.row_doc_ids, p.col_doc_ids), _ids(p.row_query_ids, p.col_query_ids)),
-        _addresses(p.scale, p.bias, p.targets, p.ceiling),
+        addresses(p.scale, p.bias, p.targets, p.ceiling),
         p.normalize,
         contract.NORM_EPS,
-        _addresses(*scores) if scores else (*_ABSENT, 0),
-        _addresses(*upstream) if upstream else _ABSENT,
-        _addresses(*reduction) if reduction else _ABSENT,
+        addresses(*scores) if scores else (*_ABSENT, 0),
+        addresses(*upstream) if upstream else _ABSENT,
+        addresses(*reduction) if reduction else _ABSENT,
         factor,
-        _addresses(*gradients),
+        addresses(*gradients),
         gradients.query is not None and gradients.query.dtype is torch.bfloat16,
         gradients.doc is not None and gradients.doc.dtype is torch.bfloat16,
     )

@@ -79,6 +79,7 @@ def check(a: Arguments, shard: bool = False) -> Batch:
         doc_ids,
         query_ids,
         query_ids,
+        None,
         a.normalize,
         m if a.symmetric else 0,
         linear.autocast_dtype(query),

@@ -39,7 +39,7 @@ def term(sets: Sequence[Gaps], options: Options) -> Tensor:
         present = [part for part in parts if part is not None]
         if present:
             gap = sum([part.gap for part in present[1:]], present[0].gap)
-            terms.append(gap / sum([part.columns for part in present], 1) * -share)
+            terms.append(gap * (-share / sum([part.columns for part in present], 1)))
     return sum(terms[1:], terms[0])
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpsloss import ops
-from fpsloss.backends.contract import NORM_EPS, Problem
+from fpsloss import backends, ops
+from fpsloss.backends.contract import NORM_EPS, Backend, Problem
 
 
 def autocast_dtype(query: Tensor) -> torch.dtype | None:
@@ -86,6 +86,35 @@ class _Cosine(torch.autograd.Function):
         return tuple(ops.first_order([d_query, d_docs], cosine))
 
 
+class _Fused(torch.autograd.Function):
+    """`_Cosine`, or with no docs `_Unit`, on the C++ kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, docs: Tensor | None, kernel: Any) -> Tensor:
+        ctx.save_for_backward(query, docs)
+        ctx.kernel = kernel
+        result: Tensor = kernel.cosines(query, docs)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, docs = ctx.saved_tensors
+        gradients = ctx.kernel.cosine_gradients(query, docs, upstream, ctx.needs_input_grad)
+        return *ops.first_order(gradients, query, docs, upstream), None
+
+
+def _kernel(*tensors: Tensor) -> Backend | None:
+    """The CPU backend, if it is built and can take these rows."""
+    if not (tensors[-1].is_cpu and ops.are_plain(*tensors) and tensors[-1].numel()):
+        return None
+    backend = backends.load("cpu")
+    return None if isinstance(backend, str) else backend
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def _dots(query: Tensor, docs: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or docs.shape[1] == 1:
         return (query * docs).sum(2, keepdim=True)
@@ -94,16 +123,21 @@ def _dots(query: Tensor, docs: Tensor) -> Tensor:
 
 def rows(x: Tensor, normalize: bool, dtype: torch.dtype) -> Tensor:
     """The rows as the kernels multiply them."""
-    x = x.to(dtype)
-    if normalize:
+    x = _cast(x, dtype)
+    if normalize and (kernel := _kernel(x)):
+        x = _Fused.apply(x, None, kernel)
+    elif normalize:
         x = x / _divisor(x) if torch.compiler.is_compiling() else _Unit.apply(x)
     return x
 
 
 def paired(query: Tensor, doc: Tensor, normalize: bool, dtype: torch.dtype) -> Tensor:
     """Each query's similarity with its own docs: [M] for [M, D], and [M, K] for [M, K, D]."""
-    query, docs = query.to(dtype).unsqueeze(1), doc.to(dtype)
-    docs = docs.unsqueeze(1) if doc.ndim == 2 else docs
+    query, doc = _cast(query, dtype), _cast(doc, dtype)
+    if normalize and (kernel := _kernel(query, doc)):
+        similarity: Tensor = _Fused.apply(query, doc, kernel)
+        return similarity
+    query, docs = query.unsqueeze(1), doc.unsqueeze(1) if doc.ndim == 2 else doc
     if not normalize:
         similarity = _dots(query, docs)
     elif torch.compiler.is_compiling():
