@@ -1,13 +1,14 @@
 """Bad input names its argument and what was received; the module holds its options."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
 from torch import tensor
 
-from fpsloss import FPSLoss, fps_loss
+from fpsloss import FPSLoss, LogQEstimator, SigmoidLoss, TripletLoss, fps_loss, pair_ce_loss
 
 QUERY, DOC = torch.eye(3, 4), torch.eye(5, 4)
 IDS = torch.arange(3)
@@ -47,6 +48,7 @@ BAD = [
     ({"reduction": "avg"}, ValueError, r"reduction must be one of mean, sum, none; got 'avg'"),
     ({"backend": "gpu"}, ValueError, r"backend must be one of auto, cpu.*got 'gpu'"),
     ({"symmetric": "no"}, TypeError, r"symmetric must be True or False; got 'no'"),
+    ({"normalize": np.True_}, TypeError, r"normalize must be True or False; got a numpy.bool"),
     ({"negatives": torch.ones(3, 4)}, ValueError, r"negatives must have shape \[3, K, 4\]; got"),
     ({"negative_mask": IDS > 0}, ValueError, r"negative_mask was given without negatives"),
     ({"label_smoothing": 1.5}, ValueError, r"label_smoothing must be in \[0, 1\]; got 1.5"),
@@ -88,12 +90,40 @@ def test_bad_module_option(arguments, message):
         FPSLoss(**arguments)
 
 
+@pytest.mark.parametrize("huge", [1e300, -1e39, 10**400], ids=["1e300", "-1e39", "10**400"])
+def test_a_number_that_overflows_is_named(huge):
+    calls = [
+        ("scale", lambda: fps_loss(QUERY, DOC, scale=huge)),
+        ("scale", lambda: pair_ce_loss(DOC, DOC, DOC, scale=huge)),
+        ("bias", lambda: fps_loss(QUERY, DOC, bias=huge)),
+        ("temperature", lambda: fps_loss(QUERY, DOC, temperature=huge)),
+        ("temperature", lambda: fps_loss(QUERY, DOC, temperature=1 / huge)),
+        ("false_negative_margin", lambda: fps_loss(QUERY, DOC, false_negative_margin=huge)),
+        ("matryoshka_weights", lambda: FPSLoss(matryoshka_dims=[2], matryoshka_weights=[huge])),
+        ("scale", lambda: FPSLoss(scale=huge)),
+        ("temperature", lambda: FPSLoss(temperature=1 / huge)),
+        ("bias", lambda: SigmoidLoss(bias=huge)),
+        ("margin", lambda: TripletLoss(margin=huge)),
+        ("half_life", lambda: LogQEstimator(8, half_life=1 / huge)),
+    ]
+    for name, call in calls:
+        with pytest.raises(ValueError, match=f"{name} must be .*float32's range; got"):
+            call()
+
+
+def test_a_scale_may_be_as_large_as_its_dtype_allows():
+    query, doc = torch.eye(2), torch.eye(2).flip(0)  # each row's loss is the scale
+    assert fps_loss(query, doc, scale=10**20).item() == pytest.approx(1e20)
+    assert fps_loss(query.double(), doc, scale=1e300).item() == pytest.approx(1e300)
+
+
 def test_default_scales_and_spellings():
     query, doc = torch.randn(2, 6, 4)
     assert fps_loss(query, doc, normalize=False) == fps_loss(query, doc, normalize=False, scale=1)
     for spelling in (
         {"scale": 20},
         {"scale": np.float32(20)},
+        {"scale": Fraction(20)},
         {"scale": tensor([[20.0]], dtype=torch.bfloat16)},
         {"temperature": 0.05},
         {"temperature": tensor(0.05)},

@@ -1,6 +1,5 @@
 """Argument checks. Every message names the argument and what was received."""
 
-import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 
@@ -13,12 +12,18 @@ _REDUCTIONS = ("mean", "sum", "none")
 _BACKENDS = ("auto", *backends.NAMES)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _CPU = torch.device("cpu")
+_NUMBERS = float, int, Real
+# An option is checked before any dtype is known, so it must fit the narrowest that we compute in.
+_TINY, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)}"
-    return repr(value) if isinstance(value, Real | str | None) else f"a {type(value).__name__}"
+    if isinstance(value, Real | str | None):
+        return repr(value)
+    kind = type(value)  # with its module, as numpy's bool is also called bool
+    return "a " + f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
 
 
 def option(name: str, value: object, choices: Sequence[str]) -> None:
@@ -145,7 +150,10 @@ def scalar(name: str, value: float | Tensor, query: Tensor, dtype: torch.dtype) 
         number(name, value)
         if torch.compiler.is_compiling():  # a product keeps a changing float out of the guards
             return query.new_ones((), dtype=dtype) * value
-        return torch.scalar_tensor(value, dtype=dtype, device=_CPU)
+        try:
+            return torch.scalar_tensor(float(value), dtype=dtype, device=_CPU)
+        except (OverflowError, RuntimeError) as error:
+            raise ValueError(f"{name} must be within {dtype}'s range; got {value}") from error
     if value.numel() != 1 or value.is_complex():
         raise ValueError(f"{name} must be a number or hold one; got {_describe(value)}")
     if value.device.type != "cpu":  # as everywhere in torch, a CPU scalar goes with any device
@@ -154,14 +162,15 @@ def scalar(name: str, value: float | Tensor, query: Tensor, dtype: torch.dtype) 
 
 
 def number(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number; got {_describe(value)}")
 
 
 def positive(name: str, value: float) -> None:
+    """Its reciprocal is finite too."""
     number(name, value)
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite; got {value}")
+    if not _TINY <= value <= _LARGEST:
+        raise ValueError(f"{name} must be positive, and within float32's range; got {value}")
 
 
 def count(name: str, value: int) -> None:
@@ -182,8 +191,8 @@ def between(name: str, value: float, low: float, high: float) -> None:
 
 def finite(name: str, value: float) -> None:
     number(name, value)
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite; got {value}")
+    if not -_LARGEST <= value <= _LARGEST:
+        raise ValueError(f"{name} must be finite, and within float32's range; got {value}")
 
 
 def values(name: str, value: Tensor, valid: Tensor, rule: str) -> None:

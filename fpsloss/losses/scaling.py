@@ -82,7 +82,7 @@ class ScaledLoss(torch.nn.Module):
             checks.positive("temperature", temperature)
             scale = 1 / temperature
         scale = default(normalize) if scale is None else scale
-        checks.number("scale", scale)
+        checks.finite("scale", scale)
         if max_scale is not None:
             checks.positive("max_scale", max_scale)
         self.initial_scale = float(scale)
