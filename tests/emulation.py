@@ -82,5 +82,5 @@ def install(monkeypatch, processors):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
     real = backends.load
     monkeypatch.setattr(backends, "load", lambda x: module.BACKEND if x == "cuda" else real(x))
-    monkeypatch.setattr(backends, "_resolve", functools.cache(backends._resolve.__wrapped__))
+    monkeypatch.setattr(backends, "resolve", functools.cache(backends.resolve.__wrapped__))
     return module.BACKEND

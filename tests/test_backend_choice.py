@@ -23,7 +23,7 @@ def python(code, **environment):
 def no_native_build(monkeypatch):
     monkeypatch.setitem(sys.modules, "fpsloss._cpu", None)
     monkeypatch.delitem(sys.modules, "fpsloss.backends.cpu", raising=False)
-    for name in "load", "_resolve":
+    for name in "load", "resolve":
         monkeypatch.setattr(backends, name, functools.cache(getattr(backends, name).__wrapped__))
 
 

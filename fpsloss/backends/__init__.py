@@ -53,7 +53,8 @@ def auto(device: torch.device) -> Choice:
 
 
 @functools.cache
-def _resolve(name: str, device: torch.device) -> list[Backend]:
+def resolve(name: str, device: torch.device) -> list[Backend]:
+    """The backends to try, in order. Raises if a named one cannot run on the device."""
     names: tuple[str, ...] = (name,)
     if name == "auto":
         names, why, degraded = auto(device)
@@ -65,8 +66,8 @@ def _resolve(name: str, device: torch.device) -> list[Backend]:
 
 
 def select(name: str, problem: Problem) -> Backend:
-    """Resolves `auto`. A named backend runs or raises."""
-    for backend in _resolve(name, problem.query.device):
+    """The first of `resolve`'s backends that takes the problem."""
+    for backend in resolve(name, problem.query.device):
         if not (reason := backend.limit(problem)):
             return backend
     raise ValueError(f"backend={name!r} cannot run this problem: {reason}")

@@ -89,7 +89,8 @@ def join(group: Group, arguments: Mapping[str, Any], check: Callable[[], T]) -> 
     failure, terms, sizes = None, {}, [0, 0, 0]
     try:
         checked = check()
-        _check_device(group, query.device, arguments["backend"])
+        _check_device(group, query.device)
+        backends.resolve(arguments["backend"], query.device)
         terms = {name: _term(name, value) for name, value in arguments.items()}
         sizes = [len(query), len(doc), isinstance(bias, Tensor) and bias.shape == doc.shape[:1]]
     except Exception as error:
@@ -107,8 +108,13 @@ def join(group: Group, arguments: Mapping[str, Any], check: Callable[[], T]) -> 
     return World(group, group.rank(), queries, docs, any(column_bias)), checked
 
 
+def _carriers(group: Group) -> dict[str, str]:
+    """Device type -> what sends its tensors, as in {"cuda": "nccl"}."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
 def _header_device(group: Group, query: object) -> torch.device:
-    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    devices = list(_carriers(group))
     if "cpu" in devices:  # which does not wait for the GPU
         return torch.device("cpu")
     if isinstance(query, Tensor) and query.device.type in devices:
@@ -116,16 +122,13 @@ def _header_device(group: Group, query: object) -> torch.device:
     return torch.device(devices[0])
 
 
-def _check_device(group: Group, device: torch.device, backend: str) -> None:
-    config = dist.get_backend_config(group)
-    carrier = dict(pair.split(":") for pair in config.split(",")).get(device.type)
+def _check_device(group: Group, device: torch.device) -> None:
+    carrier = _carriers(group).get(device.type)
     if carrier is None or (carrier == "gloo" and device.type != "cpu"):
         raise ValueError(
-            f"group cannot send {device.type} tensors from rank to rank: it has {config}. "
-            f"Use nccl for GPUs and gloo for CPUs"
+            f"group cannot send {device.type} tensors from rank to rank: "
+            f"it has {dist.get_backend_config(group)}. Use nccl for GPUs and gloo for CPUs"
         )
-    if backend != "auto" and (reason := backends.refusal(backend, device)):
-        raise RuntimeError(f"backend={backend!r} cannot run on {device} tensors: {reason}")
 
 
 def _term(name: str, value: object) -> str:
