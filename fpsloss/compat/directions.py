@@ -40,10 +40,8 @@ def loss(embeddings: Sequence[Tensor], s: Settings, group: "Group | None") -> Te
             raise ValueError(f"every column must have the same shape and device; got {got}")
 
     world, batch = gather(a, group, {**s._asdict(), "columns": len(docs)}, check_columns)
-    p, weights = (
-        batch.problem,
-        weighting.spread(None, "mean", batch.problem.dtype, doc.device, world),
-    )
+    p = batch.problem
+    weights = weighting.spread(None, "mean", p.dtype, doc.device, world)
 
     outside = None
     if "query_to_query" in s.directions:
