@@ -1,136 +1,27 @@
-"""The contract's two entries as torch.library ops, under autograd functions.
-
-An op takes a `Problem` field by field, then the backend's name and `Needs` as bits, then its own
-tensors. It returns a list of just the tensors that were needed.
-"""
+"""The contract's two entries under autograd: what a loss calls."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from fpsloss import backends
-from fpsloss.backends.contract import Gradients, Mode, Needs, Problem, Reduction, Scores
+from fpsloss.backends.contract import Mode, Problem, Reduction, Scores
+from fpsloss.library import NEEDS, TENSOR_FIELDS, flatten, needs_bits
 
-_PROBLEM = (
-    "Tensor query, Tensor doc, Tensor scale, Tensor? bias, Tensor? targets, "
-    "Tensor? row_doc_ids, Tensor? col_doc_ids, Tensor? row_query_ids, Tensor? col_query_ids, "
-    "Tensor? ceiling, bool normalize, SymInt columns, ScalarType? autocast, int mode, "
-    "bool may_keep_logits, str backend, int needs"
-)
-_FIELDS = len(Problem._fields)
-_TENSOR_FIELDS = Problem._fields.index("normalize")
-_MODE = Problem._fields.index("mode")
 _DIFFERENTIABLE_FIELDS = Problem._fields.index("targets")
-_MODES = list(Mode)
 _PLAIN = Tensor, torch.nn.Parameter
-_NEEDS = [Needs(*(bool(bits >> k & 1) for k in range(5))) for bits in range(32)]
-_PLACES = [[k for k, need in enumerate(needs) if need] for needs in _NEEDS]
-
-
-def _needs_bits(problem: Problem, outside: Tensor | None = None) -> int:
-    bits = 0
-    if torch.is_grad_enabled():
-        inputs = problem.query, problem.doc, problem.scale, problem.bias, outside
-        for k, tensor in enumerate(inputs):
-            if tensor is not None and tensor.requires_grad:
-                bits |= 1 << k
-    return bits
-
-
-def _dense(vectors: Sequence[Any]) -> list[Any]:
-    return [x if x is None else x.contiguous() for x in vectors]
-
-
-def _parse(args: Sequence[Any]) -> tuple[Problem, str, Needs, Sequence[Any]]:
-    tensors, options = (*args[:3], *_dense(args[3:_TENSOR_FIELDS])), args[_TENSOR_FIELDS:_MODE]
-    problem = Problem._make((*tensors, *options, _MODES[args[_MODE]], *args[_MODE + 1 : _FIELDS]))
-    if _needs_bits(problem):  # the autograd functions below call with gradients switched off
-        raise RuntimeError(
-            "fpsloss's ops have no gradient when called bare, as a torch.export graph calls them; "
-            "evaluate under torch.no_grad(), and train eagerly or with torch.compile"
-        )
-    return problem, args[_FIELDS], _NEEDS[args[_FIELDS + 1]], args[_FIELDS + 2 :]
-
-
-def _needed(gradients: Gradients, needs: Needs) -> list[Any]:
-    return list(itertools.compress(gradients, needs))
+_PLACES = [[k for k, need in enumerate(needs) if need] for needs in NEEDS]
 
 
 def _spread(needed: Sequence[Tensor], bits: int) -> list[Tensor | None]:
-    """The inverse of `_needed`."""
-    spread: list[Tensor | None] = [None] * len(_NEEDS[bits])
+    """An op's list of gradients, with None for each that was not needed."""
+    spread: list[Tensor | None] = [None] * len(NEEDS[bits])
     for k, place in enumerate(_PLACES[bits]):
         spread[place] = needed[k]
     return spread
-
-
-def _new_carry(problem: Problem, name: str, needs: Needs) -> list[Tensor]:
-    shape = backends.select(name, problem).carry_shape(problem, needs)
-    return [] if shape is None else [problem.empty(*shape)]
-
-
-def _scores(*args: Any) -> list[Tensor]:
-    problem, name, needs, _ = _parse(args)
-    carry = _new_carry(problem, name, needs)
-    backend = backends.select(name, problem)
-    return [*backend.scores(problem, carry[0] if carry else None), *carry]
-
-
-def _fake_scores(*args: Any) -> list[Tensor]:
-    problem, name, needs, _ = _parse(args)
-    return [*Scores.empty(problem), *_new_carry(problem, name, needs)]
-
-
-def _gradients(*args: Any) -> list[Tensor]:
-    problem, name, needs, own = _parse(args)
-    backend = backends.select(name, problem)
-    own = _dense(own)
-    upstream, scores, carry = Scores(*own[:3]), Scores(*own[3:6]), own[6]
-    return _needed(backend.gradients(problem, scores, carry, upstream, needs), needs)
-
-
-def _fake_gradients(*args: Any) -> list[Tensor]:
-    problem, _, needs, _ = _parse(args)
-    return _needed(Gradients.empty(problem, needs), needs)
-
-
-def _reduced(*args: Any) -> list[Tensor]:
-    problem, name, needs, own = _parse(args)
-    backend = backends.select(name, problem)
-    loss, gradients = backend.reduced(problem, Reduction._make((*_dense(own[1:]), own[0])), needs)
-    return [loss, *_needed(gradients, needs)]
-
-
-def _fake_reduced(*args: Any) -> list[Tensor]:
-    problem, name, needs, _ = _parse(args)
-    narrow = backends.select(name, problem).narrows
-    return [problem.empty(), *_needed(Gradients.empty(problem, needs, narrow), needs)]
-
-
-_library = torch.library.Library("fpsloss", "DEF")
-
-
-def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    name = _library.define(schema)
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fpsloss::{name}", fake, lib=_library)
-
-
-_register(f"scores({_PROBLEM}) -> Tensor[]", _scores, _fake_scores)
-_register(
-    f"gradients({_PROBLEM}, Tensor g_pos, Tensor g_neg, Tensor g_col, "
-    "Tensor pos, Tensor neg, Tensor col_neg, Tensor? carry) -> Tensor[]",
-    _gradients,
-    _fake_gradients,
-)
-_register(
-    f"reduced({_PROBLEM}, bool mean, Tensor? weights, Tensor? outside) -> Tensor[]",
-    _reduced,
-    _fake_reduced,
-)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
@@ -182,17 +73,17 @@ class _General(torch.autograd.Function):
         args = (*inputs[:_DIFFERENTIABLE_FIELDS], *rest)
         outputs = torch.ops.fpsloss.scores.default(*args)
         carry = outputs[3] if len(outputs) > 3 else None
-        ctx.options = args[_TENSOR_FIELDS:]
-        ctx.save_for_backward(*args[:_TENSOR_FIELDS], *outputs[:3], carry)
+        ctx.options = args[TENSOR_FIELDS:]
+        ctx.save_for_backward(*args[:TENSOR_FIELDS], *outputs[:3], carry)
         return tuple(outputs[:3])
 
     @staticmethod
     def backward(ctx: Any, g_pos: Tensor, g_neg: Tensor, g_col: Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        inputs, upstream = saved[:_TENSOR_FIELDS], (g_pos, g_neg, g_col)
+        inputs, upstream = saved[:TENSOR_FIELDS], (g_pos, g_neg, g_col)
         with torch.no_grad():
             needed = torch.ops.fpsloss.gradients.default(
-                *inputs, *ctx.options, *upstream, *saved[_TENSOR_FIELDS:]
+                *inputs, *ctx.options, *upstream, *saved[TENSOR_FIELDS:]
             )
         needed = first_order(needed, *inputs, *upstream)
         return None, *_spread(needed, ctx.options[-1])
@@ -222,7 +113,7 @@ class _DirectReduced(_Reduced):
     @staticmethod
     def forward(ctx: Any, rest: tuple[Any, ...], *inputs: Any) -> Tensor:
         problem, reduction, name, ctx.needs = rest
-        needs = _NEEDS[ctx.needs]
+        needs = NEEDS[ctx.needs]
         loss, gradients = backends.select(name, problem).reduced(problem, reduction, needs)
         ctx.save_for_backward(
             *itertools.compress(gradients, needs), *itertools.compress(inputs, needs)
@@ -244,8 +135,8 @@ def _apply(function: Any, problem: Problem, backend: str, outside: Tensor | None
     query, doc, scale, bias = problem[:_DIFFERENTIABLE_FIELDS]
     if doc is query:  # Dynamo refuses one tensor passed twice
         doc = problem.doc.view_as(problem.doc)
-    fields = *problem[_DIFFERENTIABLE_FIELDS:_MODE], problem.mode.value
-    rest = *fields, problem.may_keep_logits, backend, _needs_bits(problem, outside), *own
+    args = flatten(problem, backend, needs_bits(problem, outside))
+    rest = *args[_DIFFERENTIABLE_FIELDS:], *own
     return function.apply(rest, query, doc, scale, bias, outside)
 
 
@@ -270,8 +161,8 @@ def reduced(problem: Problem, reduction: Reduction, backend: str) -> Tensor:
     weights, outside, mean = reduction
     _check_mode(problem, outside)
     loss: Tensor
-    if are_plain(*problem[:_TENSOR_FIELDS], weights, outside):
-        rest = problem, reduction, backend, _needs_bits(problem, outside)
+    if are_plain(*problem[:TENSOR_FIELDS], weights, outside):
+        rest = problem, reduction, backend, needs_bits(problem, outside)
         loss = _DirectReduced.apply(rest, *problem[:_DIFFERENTIABLE_FIELDS], outside)
     else:
         loss = _apply(_Reduced, problem, backend, outside, mean, weights)

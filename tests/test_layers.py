@@ -10,6 +10,7 @@ PACKAGE = Path(__file__).parent.parent / "fpsloss"
 LAYERS = [
     {"_cpu", "_cuda", "__version__"},
     {"backends"},
+    {"library"},
     {"ops"},
     {"losses", "replay"},
     {"grad_cache", "doc_queue"},
