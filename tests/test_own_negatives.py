@@ -171,3 +171,12 @@ def test_bad_argument(loss, arguments, message):
     good = {"query": torch.ones(M, D), "doc": torch.ones(M, D), "negatives": torch.ones(M, K, D)}
     with pytest.raises((TypeError, ValueError), match=message):
         loss(**good | arguments)
+
+
+def test_a_changing_margin_compiles_once():
+    torch.compiler.reset()
+    compiled = torch.compile(triplet_loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    query, doc, negatives = torch.eye(3), torch.eye(3).roll(1, 0), torch.eye(3).roll(2, 0)
+    for step, margin in enumerate([0.1, 0.2, 0.3]):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert compiled(query, doc, negatives, margin=margin).item() == pytest.approx(margin)

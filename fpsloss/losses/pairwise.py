@@ -93,7 +93,7 @@ def triplet_loss(
     checks.finite("margin", margin)
 
     def pair_losses(pos: Tensor, neg: Tensor) -> Tensor:
-        return (margin - pos + neg).relu()
+        return (neg - pos + margin).relu()  # `margin - pos` would compile anew for each margin
 
     return _ranking_loss(
         pair_losses, query, doc, negatives, normalize, negative_mask, relevance, weights, reduction
