@@ -1,9 +1,12 @@
 """Unit rows and a query's cosines with its own docs, on the C++ kernel and in torch."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fpsloss import backends
 from fpsloss.bench.meters import error
 from fpsloss.losses import linear
 
@@ -52,6 +55,27 @@ def test_a_zero_row_is_divided_by_one():
     cosine = linear.paired(query, doc, True, torch.float32)
     assert cosine.item() == 0
     torch.testing.assert_close(torch.autograd.grad(cosine, query)[0], doc / 5)
+
+
+def test_the_kernel_takes_rows_whose_product_overflows():
+    query, docs = torch.randn(9, 40), torch.randn(9, 3, 40)
+    expected = F.cosine_similarity(query[:, None], docs, dim=-1)
+    torch.testing.assert_close(backends.load("cpu").cosines(query * 1e25, docs * 1e25), expected)
+
+
+def test_the_kernel_takes_zeros_with_no_memory():
+    query, doc = torch.randn(2, 3, 4)
+    upstream = torch._efficientzerotensor(3)  # as the backward of sgn() gives
+    gradients = backends.load("cpu").cosine_gradients(query, doc, upstream, (True, True))
+    assert not torch.stack(gradients).any()
+
+
+def test_saved_rows_may_come_back_in_another_layout():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((5, 8), (5, 3, 8))]
+    cosines, upstream = partial(linear.paired, normalize=True, dtype=torch.float32), torch.randn(3)
+    expected = results(cosines, inputs, upstream)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous(), lambda x: x.mT):
+        torch.testing.assert_close(results(cosines, inputs, upstream), expected)
 
 
 def test_a_second_derivative_raises():

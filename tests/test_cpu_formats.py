@@ -76,6 +76,27 @@ def test_bf16_precision_beats_eager_under_autocast(isa, precision, setting, norm
     assert (ours > 1e-5) == (normalize or isa == "avx512_bf16")
 
 
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(("forward", "backward"), [("highest", "medium"), ("medium", "highest")])
+def test_the_setting_may_change_before_backward(isa, precision, forward, backward, normalize):
+    query, doc = torch.randn(2, 100, 64)
+    options = {"normalize": normalize, "scale": 20.0, "reduction": "none"}
+    query, wide = query.requires_grad_(), query.detach().double().requires_grad_()
+    dense_loss(wide, doc.double(), **options).sum().backward()
+    precision(forward)
+    losses = fps_loss(query, doc, **options)
+    precision(backward)
+    losses.sum().backward()
+    assert error(query.grad, wide.grad) < 4 * TF32
+
+
+def test_fp16_rows_are_never_rounded_to_bf16(isa, precision):
+    query, doc = torch.randn(2, 100, 64).half()
+    before = run(fps_loss, query, doc, normalize=False)
+    precision("medium")
+    torch.testing.assert_close(run(fps_loss, query, doc, normalize=False), before, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["equal rows", "two clusters", "an outlier dimension"])
 def test_half_rows_that_are_far_from_random(isa, kind, dtype):

@@ -12,29 +12,16 @@
 namespace fps {
 
 // One namespace for each row of INSTRUCTION_SETS in setup.py.
-namespace baseline {
-Kernel kernel;
-CosineKernel cosine_kernel;
-}  // namespace baseline
-namespace wide {
-Kernel kernel;
-CosineKernel cosine_kernel;
-}  // namespace wide
-namespace avx2 {
-Kernel kernel;
-CosineKernel cosine_kernel;
-}  // namespace avx2
-namespace avx512 {
-Kernel kernel;
-CosineKernel cosine_kernel;
-}  // namespace avx512
+namespace baseline { extern const Kernels kKernels; }
+namespace wide { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
 
 namespace {
 
 struct InstructionSet {
   std::string name;
-  Kernel* kernel;
-  CosineKernel* cosine_kernel;
+  Kernels kernels;
   bool has_int16 = false, has_bfloat16 = false;
 };
 
@@ -49,13 +36,13 @@ std::vector<InstructionSet> detect() {
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   // The bf16 dot product has only been measured to beat fp32 on AMD cores.
   if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
-    sets.push_back({"avx512_bf16", avx512::kernel, avx512::cosine_kernel, true, true});
-  if (has_vnni) sets.push_back({"avx512_vnni", avx512::kernel, avx512::cosine_kernel, true});
-  if (has_avx512) sets.push_back({"avx512", avx512::kernel, avx512::cosine_kernel});
-  if (has_avx2) sets.push_back({"avx2", avx2::kernel, avx2::cosine_kernel, true});
+    sets.push_back({"avx512_bf16", avx512::kKernels, true, true});
+  if (has_vnni) sets.push_back({"avx512_vnni", avx512::kKernels, true});
+  if (has_avx512) sets.push_back({"avx512", avx512::kKernels});
+  if (has_avx2) sets.push_back({"avx2", avx2::kKernels, true});
 #endif
-  sets.push_back({"baseline", baseline::kernel, baseline::cosine_kernel});
-  sets.push_back({"wide", wide::kernel, wide::cosine_kernel});
+  sets.push_back({"baseline", baseline::kKernels});
+  sets.push_back({"wide", wide::kKernels});
   return sets;
 }
 
@@ -78,15 +65,14 @@ void run(const JobArgs& args, std::size_t instruction_set, int threads, Index wo
   const InstructionSet& set = kSets.at(instruction_set);
   const CpuJob job{to_job(args), threads,       workspace_limit,
                    fp32_bits,    set.has_int16, set.has_bfloat16};
-  Kernel* kernel = set.kernel;
   std::size_t bytes = 0;
   with_scratch(allocate, [&](void* memory) {
-    if (!memory) return bytes = kernel(job, nullptr);
+    if (!memory) return bytes = set.kernels.run(job, nullptr);
     prefer_huge_pages(memory, bytes);
     prefer_huge_pages(job.carry, job.m * job.n * sizeof(float));
     prefer_huge_pages(job.d_query, job.m * job.d * (job.narrow_query ? 2 : 4));
     prefer_huge_pages(job.d_doc, job.n * job.d * (job.narrow_doc ? 2 : 4));
-    return kernel(job, memory);
+    return set.kernels.run(job, memory);
   });
 }
 
@@ -95,10 +81,10 @@ void cosines(Index m, Index k, Index d, bool doubles, const Addresses<6>& arrays
   const auto [query, docs, upstream, out, d_query, d_docs] = arrays;
   const CosineJob job{m,       k,           d,          doubles,  at(query), at(docs), at(upstream),
                       at(out), at(d_query), at(d_docs), norm_eps, threads};
-  CosineKernel* kernel = kSets.at(instruction_set).cosine_kernel;
+  const InstructionSet& set = kSets.at(instruction_set);
   const py::gil_scoped_release release;
   prefer_huge_pages(job.d_docs, m * k * d * sizeof(float));
-  kernel(job);
+  set.kernels.cosines(job);
 }
 
 }  // namespace

@@ -45,7 +45,9 @@ class Cosines {
   void cosines(Index i, const T* query, Norm<T> norm) const {
     for (Index j = i * job_.k; j < (i + 1) * job_.k; ++j) {
       const T* doc = row(job_.docs, j);
-      static_cast<T*>(job_.out)[j] = dot(query, doc, d_) * norm.inverse * norm_of(doc).inverse;
+      double product = dot(query, doc, d_);
+      if (!__builtin_isfinite(product)) product = wide_dot(query, doc, d_);
+      static_cast<T*>(job_.out)[j] = product * norm.inverse * norm_of(doc).inverse;
     }
   }
 
@@ -68,7 +70,7 @@ class Cosines {
   const Index d_;
 };
 
-void cosine_kernel(const CosineJob& job) {
+inline void run_cosines(const CosineJob& job) {
   job.doubles ? Cosines<double>(job).run() : Cosines<float>(job).run();
 }
 

@@ -43,7 +43,7 @@ class Docs {
   static T multiplier(Norm<T> norm) { return Format::kFixedPoint ? norm.inverse : 1; }
 
   // Words of the `own` array that `tile` needs.
-  Index tile_size() const {
+  Index own_words() const {
     return plan_.streams_docs && !in_place_ ? plan_.tile_docs * stride_ : 0;
   }
 

@@ -17,9 +17,6 @@ struct CpuJob : Job {
   bool has_int16, has_bfloat16;  // which of the paired formats the CPU multiplies faster than fp32
 };
 
-// Returns the bytes of scratch memory that the job needs, and runs it unless `memory` is null.
-using Kernel = std::size_t(const CpuJob& job, void* memory);
-
 // The cosines of [M, D] queries with their own [M, K, D] docs or, with no docs, their unit rows.
 // Given the `upstream` gradient at that result, writes the gradients instead. All are contiguous.
 struct CosineJob {
@@ -31,6 +28,11 @@ struct CosineJob {
   int threads;
 };
 
-using CosineKernel = void(const CosineJob& job);
+// What each instruction set provides.
+struct Kernels {
+  // Returns the bytes of scratch memory that the job needs, and runs it unless `memory` is null.
+  std::size_t (*run)(const CpuJob& job, void* memory);
+  void (*cosines)(const CosineJob& job);
+};
 
 }  // namespace fps

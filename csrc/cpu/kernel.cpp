@@ -15,8 +15,7 @@ template <class Format>
 class Run {
   using T = typename Format::Word;
   static constexpr int L = kLanes<T>;
-  // A core prefetches past the end of its arrays, and would keep taking its neighbour's first
-  // lines.
+  // A core prefetches past the end of its arrays, and would keep taking its neighbour's lines.
   static constexpr Index kSlotGap = 32 << 10;
   // Where the gradient tile is rounded, the positives stay out of it: theirs is the one large entry
   // of a row, so its rounding would not average out.
@@ -83,13 +82,14 @@ class Run {
     Range docs = {};
     bool swept = false;
     T *tile = nullptr, *kept = nullptr;
-    T* query_pull = nullptr;                      // [query of the panel, k]
-    T *doc_pull = nullptr, *bias_pull = nullptr;  // [doc, k] and [doc], on a group's first slot.
-    // With one panel, each slot has a doc_pull for just the tile at hand.
+    T* query_pull = nullptr;  // [query of the panel, k]
+    T* doc_pull = nullptr;    // [doc, k]: a leader's, or with one panel each slot's for one tile
+    T* bias_pull = nullptr;   // [doc], a leader's
     double loss = 0, d_scale = 0;
   };
 
-  // Results do not depend on how many threads OpenMP really gave.
+  // Results do not depend on how many threads OpenMP really gave. A slot always gets the same
+  // thread, so its own steps are in order with no barrier.
   template <class Work>
   void each_slot(Work work, bool then_wait = true) {
 #pragma omp for schedule(static, 1) nowait
@@ -99,6 +99,7 @@ class Run {
     }
   }
 
+  // A group's first slot, which holds the arrays that its slots share.
   const Slot& leader(int group) const { return slots_[group * plan_.splits]; }
   Range part(const Slot& slot, Index count, Index align = 1) const {
     return share({0, count}, slot.index, plan_.slots(), align);
@@ -269,7 +270,6 @@ class Run {
   }
 
   void pull_panel(Slot& slot, Range panel, bool docs_started) {
-    const Slot& group = leader(slot.group);
     const Operands<Format>& operands = slot.operands;
     each_tile(slot, panel, true, [&](Range queries, Range docs, const T* kept) {
       const Tile<T> tile = tile_at(slot, queries, docs, slot.tile);
@@ -291,7 +291,7 @@ class Run {
         tile.gradient_from_logits(logits, rows_, cols_);
       }
       tile.place_positives(g_pos_);
-      if (job_.d_bias) tile.sum_gradient(group.bias_pull);
+      if (job_.d_bias) tile.sum_gradient(leader(slot.group).bias_pull);
       if (kPositivesApart) tile.for_positives([](Index, Index, T& g) { g = 0; });
       if (plan_.query_side)
         operands.pull_queries(queries, tile.values, query_pull(slot, queries.begin - panel.begin),
@@ -372,7 +372,7 @@ std::size_t run_in(const CpuJob& job, void* memory) {
   return arena.bytes();
 }
 
-std::size_t kernel(const CpuJob& job, void* memory) {
+std::size_t run_job(const CpuJob& job, void* memory) {
   switch (choose_format(job)) {
     case FormatName::kFloat64:
       return run_in<Plain<double>>(job, memory);
@@ -388,5 +388,8 @@ std::size_t kernel(const CpuJob& job, void* memory) {
       return run_in<Plain<float>>(job, memory);
   }
 }
+
+// Constant, so loading the module runs no code of an instruction set that the CPU may lack.
+extern constexpr Kernels kKernels{run_job, run_cosines};
 
 }  // namespace fps::FPS_ISA

@@ -26,7 +26,7 @@ class Operands {
     factor_ = arena.take<T>(rows);
     by_lane_ = arena.take<T>(ceil_div(rows, kTileQueries) * round_up(words_, L) * plan.stride);
     queries_ = arena.take<T>(plan.doc_side ? rows / kPerWord * stride : 0);
-    doc_rows_ = arena.take<T>(docs.tile_size());
+    doc_rows_ = arena.take<T>(docs.own_words());
     doc_pairs_ = arena.take<T>(kPaired && plan.query_side ? plan.tile_docs / 2 * stride : 0);
   }
 

@@ -38,7 +38,7 @@ inline FormatName choose_format(const CpuJob& job) {
   if (job.mode == Mode::kCount || job.ceiling) return FormatName::kFloat32;
 
   const auto bits_of = [&](DType dtype) {
-    return min(job.fp32_bits, dtype == DType::kBFloat16 ? 8 : dtype == DType::kFloat16 ? 11 : 24);
+    return dtype == DType::kBFloat16 ? 8 : dtype == DType::kFloat16 ? 11 : job.fp32_bits;
   };
   const int bits = max(bits_of(query), bits_of(doc));
   // A unit row's entries are about 1 / sqrt(D), which leaves them 16 - log2(D) / 2 bits.

@@ -56,6 +56,14 @@ const T* read_row(const Matrix& x, Index row, Index d, T* spare) {
   return spare;
 }
 
+// Slow, for a sum of products that may have left fp32's range.
+template <class T>
+FPS_INLINE double wide_dot(const T* a, const T* b, Index d) {
+  double total = 0;
+  for (Index k = 0; k < d; ++k) total += double(a[k]) * b[k];
+  return total;
+}
+
 // The unit row is x * inverse. `radial` is inverse again where the unit row's length is held at 1,
 // and 0 where it is not: without normalization, and below eps.
 template <class T>
@@ -66,10 +74,7 @@ struct Norm {
 template <class T>
 FPS_INLINE Norm<T> measure(const T* x, Index d, double eps) {
   double squares = dot(x, x, d);
-  if (squares == 0 || squares == kInf<double>) {  // perhaps only in fp32's range
-    squares = 0;
-    for (Index k = 0; k < d; ++k) squares += double(x[k]) * x[k];
-  }
+  if (squares == 0 || squares == kInf<double>) squares = wide_dot(x, x, d);
   const double norm = __builtin_sqrt(squares);
   if (norm < eps) return {T(norm == 0 ? 1 : 1 / eps), 0};
   return {T(1 / norm), T(1 / norm)};

@@ -8,18 +8,30 @@ from torch import Tensor
 
 import fpsloss._cpu as native
 from fpsloss.backends import contract
-from fpsloss.backends.contract import Needs, Problem
+from fpsloss.backends.contract import Gradients, Needs, Problem, Reduction
 from fpsloss.backends.native import Job, NativeBackend, addresses
 
 _CPU = torch.device("cpu")
-_BITS = {torch.bfloat16: 8, "bf16": 8, torch.float16: 11, "tf32": 11}
+# torch's matmul setting may change between `scores` and `gradients`, and exp() of logits that were
+# rounded otherwise than their log-sum is unbounded. So only `reduced` takes "bf16" at its word.
+_BITS = {torch.bfloat16: 8, torch.float16: 11, "bf16": 11, "tf32": 11}
+
+
+def _matmul_setting() -> str:
+    """torch.backends.mkldnn.matmul.fp32_precision, without its Python wrappers."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul")
 
 
 def _fp32_bits(problem: Problem) -> int:
     """The precision that autocast, or else torch's matmul setting, leaves an fp32 operand."""
-    # torch.backends.mkldnn.matmul.fp32_precision, without its Python wrappers
-    allowed = problem.autocast or torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-    return _BITS.get(allowed, 24)
+    return _BITS.get(problem.autocast or _matmul_setting(), 24)
+
+
+def _readable(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autograd may hand over a lazy negation, zeros with no memory, or whatever a hook unpacked."""
+    if x.dtype is dtype and x.is_contiguous() and not (x.is_neg() or x._is_zerotensor()):
+        return x
+    return torch.empty(x.shape, dtype=dtype, device=_CPU).copy_(x.detach())
 
 
 def _allocate(size: int) -> Tensor:
@@ -53,6 +65,13 @@ class CpuBackend(NativeBackend):
         fits = tiles * n * lanes * problem.dtype.itemsize <= contract.WORKSPACE_BYTES // 2
         return (tiles, n, lanes) if fits else None
 
+    def reduced(
+        self, problem: Problem, reduction: Reduction, needs: Needs
+    ) -> tuple[Tensor, Gradients]:
+        if problem.autocast is None and _matmul_setting() == "bf16":
+            problem = problem._replace(autocast=torch.bfloat16)
+        return super().reduced(problem, reduction, needs)
+
     def run(self, problem: Problem, job: Job) -> None:
         native.run(
             job,
@@ -75,9 +94,12 @@ class CpuBackend(NativeBackend):
     def cosine_gradients(
         self, query: Tensor, docs: Tensor | None, upstream: Tensor, needs: Sequence[bool]
     ) -> tuple[Tensor | None, Tensor | None]:
+        dtype = upstream.dtype
+        query, upstream = _readable(query, dtype), _readable(upstream, dtype)
+        docs = None if docs is None else _readable(docs, dtype)
         d_query = torch.empty_like(query) if needs[0] else None
         d_docs = torch.empty_like(docs) if docs is not None and needs[1] else None
-        self._run_cosines(query, docs, upstream.resolve_neg().contiguous(), None, d_query, d_docs)
+        self._run_cosines(query, docs, upstream, None, d_query, d_docs)
         return d_query, d_docs
 
     def _run_cosines(self, query: Tensor, docs: Tensor | None, *others: Tensor | None) -> None:
