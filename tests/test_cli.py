@@ -145,7 +145,8 @@ def test_embed_writes_unit_vectors_with_their_ids(folder):
     table = pd.read_parquet(folder / "run/query-vectors.parquet")
     assert table["id"][:2].tolist() == ["007", "=u0"]
     vectors = torch.tensor([list(row) for row in table["vector"]])
-    torch.testing.assert_close(vectors.norm(dim=1), torch.ones(80))
+    torch.testing.assert_close(vectors[:, :16].norm(dim=1), torch.ones(80))
+    assert vectors[:, 16:].tolist() == [[1.0]] * 80  # it meets a doc's prior
     assert len(pd.read_parquet(folder / "run/doc-vectors.parquet")) == 80
 
 

@@ -242,18 +242,23 @@ def test_the_page_stands_alone_and_keeps_text_as_text():
     assert "must end in .html" in fpsloss("diagnose <video>.parquet --out <video>.parquet").output
 
 
+@pytest.mark.parametrize("prior", [0, 0.5])
 @pytest.mark.parametrize("similarity", ["cosine", "dot"])
-def test_a_run_and_its_exported_files_agree_with_evaluate(similarity):
+def test_a_run_and_its_exported_files_agree_with_evaluate(similarity, prior):
     seen, test = groups()
     seen.to_csv("train.csv", index=False)
     test.to_csv("test.csv", index=False)
-    run = train("train.csv", "run", QUICK | {"epochs": 1, "loss.similarity": similarity})
+    run = train(
+        "train.csv", "run", QUICK, epochs=1, loss={"similarity": similarity, "prior": prior}
+    )
     found, scores = diagnose("run --test test.csv -k 3"), run.evaluate(test, 3)["model"]
     for name in "recall", "coverage":
         assert found["serving"][similarity][name] == pytest.approx(scores[name])
     assert found["pearson"] == pytest.approx(run.metrics["epochs"][-1]["norm_count_pearson"])
     assert found["verdict"] + " " in Page("run/diagnosis.html").texts
 
+    if prior:  # raw vectors hold none
+        return
     assert fpsloss("embed run --raw").exit_code == 0
     files = "run/doc-vectors.parquet --queries run/query-vectors.parquet --train train.csv"
     assert diagnose(f"{files} --test test.csv -k 3 --similarity {similarity}") == found

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 pytest.importorskip("duckdb")
 
@@ -9,6 +10,9 @@ import pandas as pd
 from logs import QUICK, groups
 
 from fpsloss.twotower import InputError, Run, train
+from fpsloss.twotower.batches import Batch
+from fpsloss.twotower.objective import Objective
+from fpsloss.twotower.validation import Validation
 
 TRAIN, TEST = groups()
 ITEMS = pd.DataFrame(
@@ -124,14 +128,69 @@ def test_the_final_model_learns_from_the_validation_rows():
     assert run.recommend(1, history=late.item[:5])["doc_id"][0].startswith("late-i0")
 
 
-@pytest.mark.parametrize("similarity", ["cosine", "dot"])
-def test_scores_are_the_similarity_that_training_used(similarity):
-    run = train(TRAIN, None, QUICK, loss={"similarity": similarity})
-    top = run.recommend(3)
+SKEWED = pd.concat([TRAIN, pd.DataFrame({"user": TRAIN.user.unique(), "item": "hit"})[:60]])
+
+
+@pytest.mark.parametrize(("similarity", "prior"), [("cosine", 0), ("cosine", 0.3), ("dot", 0)])
+def test_scores_are_the_similarity_that_training_used(similarity, prior):
+    run = train(SKEWED, None, QUICK, loss={"similarity": similarity, "prior": prior})
+    top = run.recommend(3, keep_seen=True)
     query = torch.tensor(run.embed("query", raw=True).loc[top["query_id"]].to_numpy())
     doc = torch.tensor(run.embed("doc", raw=True).loc[top["doc_id"]].to_numpy())
     want = (query * doc).sum(1) if similarity == "dot" else torch.cosine_similarity(query, doc)
+    counts = SKEWED.item.value_counts()
+    want += prior * torch.tensor((counts / counts.mean() + 0.5)[top["doc_id"]].to_numpy()).log()
     torch.testing.assert_close(torch.tensor(top["score"].to_numpy()), want)
+    served = run.embed("query").loc[top["query_id"]].to_numpy() * run.embed().loc[top["doc_id"]]
+    torch.testing.assert_close(torch.tensor(served.sum(axis=1).to_numpy()), want)
+
+
+@pytest.mark.parametrize("name", ["fps", "pair_ce"])
+def test_the_loss_is_taken_over_the_scores_that_are_served(name):
+    loss = {"name": name, "prior": 0.3, "log_q": False, "mask_duplicates": False, "negatives": 1}
+    model = train(SKEWED, None, QUICK, epochs=1, loss=loss).model
+    docs, query = torch.tensor([0, 5, 9, 0]), torch.randn(2, 16)
+    batch = Batch({}, None, torch.arange(2), docs, torch.zeros(4))
+    found = Objective(model.config.loss)(query, model.doc(docs), batch, model)
+    logits = model.config.loss.scale * model.scoring("query", query) @ model.scoring_docs()[docs].T
+    want = F.cross_entropy(logits, torch.arange(2))
+    if name == "pair_ce":
+        want = F.softplus(logits[:, 2:].diagonal() - logits.diagonal()).mean()
+    torch.testing.assert_close(found, want)
+
+
+def test_validation_rows_do_not_count_toward_the_prior_that_scores_them(monkeypatch):
+    priors, score = [], Validation.score
+
+    def spy(self, model, doc):
+        priors.append((model.prior.clone(), self.counts))
+        return score(self, model, doc)
+
+    monkeypatch.setattr(Validation, "score", spy)
+    train(SKEWED, None, QUICK, epochs=1, loss={"prior": 1.0})
+    ((prior, counts),) = priors
+    assert counts.sum() < len(SKEWED)
+    torch.testing.assert_close(prior, (counts / counts.float().mean() + 0.5).log())
+
+
+def test_training_leaves_torchs_matmul_precision_as_it_was(run):
+    assert run.config.precision == "tf32"
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"doc.id": False}, "nothing to read"),
+        ({"query.tower": "id", "query.id": False}, "nothing to read"),
+        ({"device": "meta"}, "cannot use the device"),
+        ({"loss.scale": 1e300}, "loss.scale"),
+        ({"loss.name": "cosine", "loss.prior": 0.1}, "no popularity prior"),
+    ],
+)
+def test_settings_that_cannot_train_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        train(TRAIN, None, QUICK | settings)
 
 
 def test_recommend_leaves_out_seen_docs_and_stops_at_the_catalogue(run):

@@ -219,10 +219,10 @@ def test_a_later_format_or_a_damaged_file_is_named(finished):
 def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path, monkeypatch, step, message):
     forward, steps = Objective.forward, iter(range(1, 99))
 
-    def failing(self, query, doc, batch):
+    def failing(self, query, doc, *others):
         if next(steps) == step:  # five steps an epoch; this loss is finite, its gradient is not
             doc.register_hook(lambda grad: grad * math.nan)
-        return forward(self, query, doc, batch)
+        return forward(self, query, doc, *others)
 
     monkeypatch.setattr(Objective, "forward", failing)
     with pytest.raises(FloatingPointError, match=f"{message}.*checkpoint is kept"):

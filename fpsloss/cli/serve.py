@@ -123,7 +123,7 @@ def embed(
     ] = None,
     side: Annotated[Side | None, typer.Option(help="With --out, doc by default.")] = None,
     raw: Annotated[
-        bool, typer.Option("--raw", help="Skip a cosine model's normalization.")
+        bool, typer.Option("--raw", help="The towers' own vectors: no normalization or prior.")
     ] = False,
     device: options.Device = None,
 ) -> None:

@@ -59,6 +59,7 @@ def bias_report(
     wanted: Lists | None = None,
     k: int = 20,
     similarity: Similarity | None = None,
+    prior: Tensor | ArrayLike | None = None,
 ) -> BiasReport:
     """Measures how far the norms of `doc` follow `counts`, and what that does to the top k.
 
@@ -69,6 +70,7 @@ def bias_report(
         seen: for each query, the rows of `doc` to leave out of its top k.
         wanted: for each query, its held-out rows of `doc`, for recall. A row past N is a miss.
         similarity: what the model was trained with, which the advice takes into account.
+        prior: [N] what the model adds to each doc's `similarity`.
     """
     doc, counts = _tensor(doc, "doc", 2), _tensor(counts, "counts", 1)
     if len(doc) < 2 or len(counts) != len(doc):
@@ -81,6 +83,12 @@ def bias_report(
         raise InputError(f"k must be at least 1; got {k}")
     if similarity not in ("cosine", "dot", None):
         raise InputError(f"similarity must be 'cosine' or 'dot'; got {similarity!r}")
+    priors: dict[str, Tensor] = {}
+    if prior is not None:
+        prior = _tensor(prior, "prior", 1)
+        if similarity is None or len(prior) != len(doc):
+            raise InputError("a prior needs an entry for each doc, and the similarity it adds to")
+        priors[similarity] = prior
     if query is not None:
         query = _tensor(query, "query", 2)
         if query.shape[1] != doc.shape[1]:
@@ -93,7 +101,7 @@ def bias_report(
     if not sizes.isfinite().all() or not sizes.any():
         raise InputError("the norms of doc are outside fp32's range; did training diverge?")
     flat = norms.is_flat(sizes[sizes > 0])  # a padding row does not make unit vectors raw
-    compared, places = serving.compare(doc, counts, k, query, seen, wanted)
+    compared, places = serving.compare(doc, counts, k, query, seen, wanted, priors)
     return BiasReport(
         len(doc),
         doc.shape[1],

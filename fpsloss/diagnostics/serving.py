@@ -1,5 +1,6 @@
 """What the norms do to the top k: dot products beside cosines."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from fpsloss.losses.linear import rows
 from fpsloss.twotower.evaluation import metrics_of
 from fpsloss.twotower.ragged import Ragged
-from fpsloss.twotower.search import top_k
+from fpsloss.twotower.search import top_k, with_prior
 
 HEAD = 0.1  # of the docs, the most popular
 QUERIES = 5000
@@ -46,6 +47,7 @@ def compare(
     query: Tensor | None,
     seen: Ragged | None,
     wanted: Ragged | None,
+    priors: Mapping[str, Tensor],
 ) -> tuple[Serving, Tensor]:
     """On a fixed sample of the queries. Also [2, docs], each doc's places by dot and by cosine."""
     asking = doc if query is None else query
@@ -60,10 +62,11 @@ def compare(
     wanted = None if wanted is None else wanted[chosen]
 
     popular, k, rankings, lists, places = head(counts), min(k, len(doc)), [], [], []
-    # A query's own length changes no ranking.
-    asking = rows(asking[chosen], True, torch.float32)
-    for normalize in False, True:
-        scores, found = top_k(asking, rows(doc, normalize, torch.float32), k + 1, seen)
+    for name in "dot", "cosine":
+        left, right = (rows(x, name == "cosine", torch.float32) for x in (asking[chosen], doc))
+        if name in priors:
+            left, right = with_prior(left), with_prior(right, priors[name].float())
+        scores, found = top_k(left, right, k + 1, seen)
         quality = None if wanted is None else metrics_of(scores, found, wanted, k, len(doc))
         best = found[:, :k]
         shown = torch.bincount(best[best >= 0], minlength=len(doc))

@@ -27,6 +27,7 @@ class Subject:
     seen: Ragged | None = None
     wanted: Ragged | None = None
     similarity: Similarity | None = None
+    prior: Tensor | None = None
 
     def report(self, k: int) -> BiasReport:
         return bias_report(
@@ -37,6 +38,7 @@ class Subject:
             wanted=self.wanted,
             k=k,
             similarity=self.similarity,
+            prior=self.prior,
         )
 
 
@@ -49,7 +51,8 @@ def from_run(run: Run, test: Interactions | None = None, keep_seen: bool = False
         query = run.vectors("query", raw=True)[usable]
         seen = run.seen[usable] if run.config.leaves_out_seen and not keep_seen else None
     docs, doc, similarity = run.ids("doc"), run.vectors("doc", raw=True), run.config.loss.similarity
-    return Subject(docs, run.titles("doc"), doc, run.counts("doc"), query, seen, wanted, similarity)
+    about = run.titles("doc"), doc, run.counts("doc")
+    return Subject(docs, *about, query, seen, wanted, similarity, run.model.prior)
 
 
 def _asking(

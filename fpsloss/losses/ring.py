@@ -188,10 +188,12 @@ class _RingScores(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, pos, neg, col_neg = ctx.saved_tensors
         with torch.no_grad():
+            # Autograd may hand over a view, or zeros that have no memory.
+            dense = Scores(*(pos.new_empty(g.shape).copy_(g) for g in upstream))
             gradients = ctx.ring.gradients(
                 ctx.ring.problem(*inputs),
                 Scores(pos, neg, col_neg),
-                Scores(*(g.contiguous() for g in upstream)),
+                dense,
                 Needs(*ctx.needs_input_grad[1:]),
             )[:4]
         return None, *ops.first_order(gradients, *inputs, *upstream)

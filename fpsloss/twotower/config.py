@@ -13,8 +13,9 @@ from fpsloss.twotower.errors import InputError
 Side = Literal["query", "doc"]
 SIDES: tuple[Side, Side] = "query", "doc"
 Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+LARGEST = 1e30  # within fp32
+Positive = Annotated[float, Field(gt=0, le=LARGEST)]
+NotNegative = Annotated[float, Field(ge=0, le=LARGEST)]
 
 
 class _Section(BaseModel):
@@ -57,6 +58,8 @@ class TowerConfig(_Section):
             raise ValueError("a features tower needs categorical, multi or numeric columns")
         if self.features and self.tower in ("id", "text"):
             raise ValueError(f'the {self.tower} tower reads no features; set tower = "features"')
+        if self.tower == "id" and self.id is False:
+            raise ValueError("an id tower has nothing to read with id = false")
         if self.text_col and self.tower != "text":
             raise ValueError('text_col needs tower = "text"')
         return self
@@ -65,6 +68,7 @@ class TowerConfig(_Section):
 class QueryConfig(TowerConfig):
     tower: Literal["history", "transformer", "id", "features", "text", "custom"] = "history"  # type: ignore[assignment]
     share: bool | None = None  # read the history, or the text, with the doc tower
+    id_weight: Positive | None = None
     history: Count | None = None
     periods: Annotated[int, Field(ge=0)] | None = None
     layers: Count = 2
@@ -81,6 +85,7 @@ class LossConfig(_Section):
     similarity: Literal["cosine", "dot"] = "cosine"
     scale: Positive | None = None
     learnable_scale: bool = False
+    prior: NotNegative | None = None  # times a doc's log-popularity, added to the similarity
     norm_penalty: NotNegative | None = None
     margin: Positive = 0.4
     negatives: Annotated[int, Field(ge=0)] | None = None
@@ -96,6 +101,8 @@ class LossConfig(_Section):
     def _fits_the_loss(self) -> Self:
         if self.name == "cosine" and self.similarity == "dot":
             raise ValueError("the cosine loss has no dot-product form")
+        if self.name == "cosine" and self.prior:
+            raise ValueError("the cosine loss takes no popularity prior; set loss.prior = 0")
         if self.negatives == 0 and not self.in_batch and self.name != "cosine":
             raise ValueError(f"the {self.name} loss needs at least one negative")
         if self.learnable_scale and self.name in ("triplet", "cosine"):
@@ -125,7 +132,7 @@ class Config(_Section):
     freeze: Side | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: str | None = None
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = None
     chunk_size: Count | None = None
     checkpoint_minutes: NotNegative = 10.0
     data: DataConfig = DataConfig()

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-
 from fpsloss.twotower.storage import atomic
 
 
 def plot(metrics: dict[str, Any], path: Path) -> None:
+    # Imported here, as it would be a fifth of the start-up of the commands that draw nothing.
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
     figure = Figure((12, 3.4), layout="constrained")
     loss, quality, norms = figure.subplots(1, 3, sharex=True)
     for phase, label in ("search", "without validation rows"), ("final", "final, on all rows"):

@@ -12,12 +12,16 @@ from fpsloss.twotower.splits import natural_split
 
 STEPS_AN_EPOCH = 100
 PERIODS, PERIOD_ROWS = 32, 1000
+PRIOR = 0.6  # in logits
+TRUSTED_HISTORY = 20
 
 
 def choose_device(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()  # "meta" holds no numbers
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
 
@@ -42,17 +46,26 @@ def resolve(config: Config, data: Interactions) -> Config:
     own_id = own_id if query.id is None else query.id
     # The logits must span more as the docs grow; a softer softmax holds back the memorizing.
     scale = round(max(math.log(len(data.doc_ids)) * (0.85 if own_id else 1), 5.0), 1)
+    # One direction holds both a doc's topic and its popularity badly. Where there are times, the
+    # periods' vectors hold the popularity, as it changes.
+    pooled = query.tower == "history"
+    counted = pooled and split == "random" and config.doc.tower == "id"
+    prior = PRIOR / (loss.scale or scale) if counted and cosine and loss.name == "fps" else 0.0
+    # A short history says too little for a query's own vector to be trusted.
+    trust = median / (median + TRUSTED_HISTORY) if own_id and pooled and median else 1.0
     found: dict[str, Any] = {
         "epochs": 3 if text else 20,
         "batch_size": batch_size,
         "device": device.type,
-        "precision": half if device.type == "cuda" else "fp32",
+        "precision": half if device.type == "cuda" else "fp32" if text else "tf32",
         "query.id": own_id,
+        "query.id_weight": round(trust, 2),
         "doc.id": config.doc.tower == "id",
         "query.share": transformer or (query.tower == "history" and config.doc.tower != "id"),
         "query.history": 50 if transformer else 8 if median < 24 else 16 if median < 64 else 32,
         "query.periods": periods,
         "loss.scale": (20.0 if text else scale) if cosine else 1.0,
+        "loss.prior": round(prior, 4),
         "loss.norm_penalty": 0.0 if cosine else 3e-3,
         "loss.negatives": batch_size // 2 if loss.in_batch else sampled,
         "loss.sampling": "mixed" if loss.name == "softmax" else "uniform",

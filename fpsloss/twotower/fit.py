@@ -138,6 +138,8 @@ def _claim(
 def _continued(pretrained: Config, given: Mapping[str, Any]) -> Config:
     """`given` on top of an earlier run's towers."""
     kept: dict[str, Any] = {"dim": pretrained.dim, "loss.similarity": pretrained.loss.similarity}
+    kept["query.id_weight"] = pretrained.query.id_weight if pretrained.query.id else None
+    kept["loss.prior"] = 0.0 if given.get("loss.name") == "cosine" else pretrained.loss.prior
     for side in SIDES:
         tower = pretrained.side(side)
         if given.get(f"{side}.tower", tower.tower) == tower.tower:

@@ -13,12 +13,14 @@ from fpsloss.twotower.config import Config, Side
 from fpsloss.twotower.errors import InputError
 from fpsloss.twotower.history import PooledHistory, TransformerHistory
 from fpsloss.twotower.ragged import Ragged, by_length
+from fpsloss.twotower.search import with_prior
 from fpsloss.twotower.text import TextEncoder, TextTower
 from fpsloss.twotower.towers import FeatureTower, IdTower, once_each
 
 # A module from [B] positions to [B, D], or a function that makes one for the side's ids.
 Custom = nn.Module | Callable[["pd.Index[str]"], nn.Module]
 EMBED_IDS, EMBED_CELLS = 2048, 1 << 14
+RARE = 0.5  # counts below this share of the mean are mostly noise
 
 
 class Parts(nn.ModuleDict):
@@ -70,13 +72,16 @@ class TwoTower(nn.Module):
             periods = IdTower(config.query.periods, config.dim, sparse=True)
             nn.init.zeros_(periods.weight)
         self.query = QueryTower(own, self._history(), periods)
+        self.prior: Tensor | None  # [docs], added to each one's similarity
+        self.register_buffer("prior", torch.zeros(self.doc_count) if config.loss.prior else None)
 
     def _parts(
         self, side: Side, catalog: Catalog, custom: Custom | None, saved: Path | None
     ) -> Parts:
         config, dim, parts = self.config.side(side), self.config.dim, Parts()
         if config.id:
-            parts["id"] = IdTower(len(catalog.ids), dim, sparse=True)
+            parts["id"] = table = IdTower(len(catalog.ids), dim, sparse=True)
+            table.gain = (side == "query" and self.config.query.id_weight) or 1.0
         if config.features:
             columns = config.categorical + config.multi
             tokens = [catalog.tokens(column, config) for column in columns]
@@ -122,9 +127,24 @@ class TwoTower(nn.Module):
             first.setdefault(id(tensor), (name, tensor.detach()))
         return dict(first.values())
 
-    def scoring(self, vectors: Tensor) -> Tensor:
-        """Vectors whose dot product is the similarity that training used."""
-        return rows(vectors, self.config.loss.similarity == "cosine", torch.float32)
+    def scoring(self, side: Side, vectors: Tensor, docs: Tensor | slice = slice(None)) -> Tensor:
+        """Vectors whose dot product is the similarity that training used.
+
+        A prior takes one more entry. `docs` says whose the doc side's vectors are.
+        """
+        vectors = rows(vectors, self.config.loss.similarity == "cosine", torch.float32)
+        if self.prior is None:
+            return vectors
+        return with_prior(vectors, self.prior[docs] if side == "doc" else None)
+
+    def scoring_docs(self) -> Tensor:
+        return self.scoring("doc", self.embed_docs())
+
+    def set_prior(self, counts: Tensor, first: int = 0) -> None:
+        """From how many positive rows each doc has. Docs before `first` keep theirs."""
+        if self.prior is not None:
+            popularity = (counts / counts.double().mean() + RARE).log()
+            self.prior[first:] = popularity[first:] * (self.config.loss.prior or 0)
 
     @torch.no_grad()
     def embed_docs(self) -> Tensor:

@@ -8,10 +8,16 @@ from fpsloss import CosineLoss, FPSLoss, PairCELoss, SigmoidLoss, SoftmaxLoss, T
 from fpsloss.twotower import ranks
 from fpsloss.twotower.batches import Batch
 from fpsloss.twotower.config import LossConfig
+from fpsloss.twotower.model import TwoTower
+
+
+def _takes_scoring_vectors(config: LossConfig) -> bool:
+    """FPS takes a prior as a bias, and keeps its fused normalization."""
+    return bool(config.prior) and config.name != "fps"
 
 
 def _module(config: LossConfig) -> nn.Module:
-    normalize = config.similarity == "cosine"
+    normalize = config.similarity == "cosine" and not _takes_scoring_vectors(config)
     if config.name == "cosine":
         return CosineLoss()
     if config.name == "triplet":
@@ -32,11 +38,19 @@ class Objective(nn.Module):
         super().__init__()
         self.config, self.loss = config, _module(config)
 
-    def forward(self, query: Tensor, doc: Tensor, batch: Batch) -> Tensor:
+    def forward(self, query: Tensor, doc: Tensor, batch: Batch, model: TwoTower) -> Tensor:
         config, m = self.config, len(batch.queries)
         if batch.picks is not None:
             query = query.flatten(0, 1).index_select(0, batch.picks)
+        penalty = None
+        if config.norm_penalty:
+            squares = query.float().square().sum() / m + doc.float().square().sum() / len(doc)
+            penalty = config.norm_penalty * squares
         options: dict[str, Any] = {}
+        if _takes_scoring_vectors(config):
+            query, doc = model.scoring("query", query), model.scoring("doc", doc, batch.docs)
+        elif model.prior is not None:
+            options["bias"] = model.prior[batch.docs] * self.loss.scale  # type: ignore[operator]
         if config.in_batch:
             options |= {"log_q": batch.log_q} if config.log_q and config.name == "fps" else {}
             if config.mask_duplicates:
@@ -51,7 +65,4 @@ class Objective(nn.Module):
                 options |= {"log_q": batch.log_q[:m], "negative_log_q": batch.log_q[m:].view(m, -1)}
             positives, negatives = doc.split([m, len(doc) - m])
             loss = self.loss(query, positives, negatives.unflatten(0, (m, -1)), **options)
-        if config.norm_penalty:
-            squares = query.float().square().sum() / m + doc.float().square().sum() / len(doc)
-            loss = loss + config.norm_penalty * squares
-        return loss
+        return loss if penalty is None else loss + penalty

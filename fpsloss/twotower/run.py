@@ -115,14 +115,14 @@ class Run:
         return self.data.positives().by_query()
 
     def vectors(self, side: Side, raw: bool = False) -> Tensor:
-        """[ids, D], whose dot products are the model's scores. `raw` skips the normalization."""
+        """[ids, D], whose dot products are the model's scores. `raw` gives the tower's own."""
         if side not in SIDES:
             raise InputError(f"the side must be 'query' or 'doc'; got {side!r}")
         if side == "doc":
             vectors = self.model.embed_docs()
         else:
             vectors = self.model.embed_queries(torch.arange(len(self._history)), self._history)
-        return (vectors if raw else self.model.scoring(vectors)).cpu()
+        return (vectors if raw else self.model.scoring(side, vectors)).cpu()
 
     def embed(self, side: Side = "doc", raw: bool = False) -> pd.DataFrame:
         """`vectors`, indexed by id."""
@@ -155,7 +155,7 @@ class Run:
         """Recall, NDCG, MRR and coverage at k on these rows, beside those of popularity."""
         _check_k(k)
         query, seen, wanted, unknown = self.exam(source, keep_seen)
-        query, doc = self.model.scoring(query), self.model.scoring(self.model.embed_docs())
+        query, doc = self.model.scoring("query", query), self.model.scoring_docs()
         return {
             "k": k,
             "queries": len(query),
@@ -211,9 +211,9 @@ class Run:
             size = max(PART_ROWS // k, 1)
             chunks = (names[first : first + size] for first in range(0, len(names), size))
             parts = ((chunk, *self._embed_named(chunk, keep_seen)) for chunk in chunks)
-        doc = self.model.scoring(self.model.embed_docs()) if index is None else index.doc
+        doc = self.model.scoring_docs() if index is None else index.doc
         for names, query, seen in parts:
-            query = self.model.scoring(query)
+            query = self.model.scoring("query", query)
             scores, docs = (
                 top_k(query, doc, k, seen) if index is None else index.top_k(query, k, seen)
             )
@@ -256,7 +256,7 @@ class Run:
         index, k = ann.Index(self.vectors("doc")), min(k, len(self.ids("doc")))
         order = torch.randperm(len(self.seen), generator=torch.Generator().manual_seed(0))
         query, seen = self._embed_named(self.ids("query")[order[: ann.SAMPLE].numpy()], False)
-        return index, index.tune(self.model.scoring(query), k, seen)
+        return index, index.tune(self.model.scoring("query", query), k, seen)
 
 
 def read_like(

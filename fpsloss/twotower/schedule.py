@@ -72,12 +72,14 @@ class Schedule:
             log.warning("too few rows to validate on, so every epoch runs and none is picked")
         self.at = _Position("search" if len(self.validation) else "final")
         # Built now, so that data which cannot be trained on is refused before anything is written.
-        self.batches = Batches(
-            data[~held] if len(self.validation) else data, self.config, old, ranks.size()
-        )
+        self._learn_from(data[~held] if len(self.validation) else data)
         self.best: dict[str, Tensor] = {}
         self.baseline = self.validation.baseline() if len(self.validation) else None
         self.saved_at = time.monotonic()
+
+    def _learn_from(self, rows: Interactions) -> None:
+        self.batches = Batches(rows, self.config, self.old, ranks.size())
+        self.trainer.model.set_prior(rows.positives().doc_counts(), self.trainer.fixed_priors)
 
     def run(self) -> None:
         config, at, most = self.config, self.at, self.config.epochs or 1
@@ -89,7 +91,7 @@ class Schedule:
         epochs = most
         if at.best_epoch:
             epochs = min(math.ceil((config.validation.final_share or 0) * at.best_epoch), most)
-            self.batches = Batches(self.data, config, self.old, ranks.size())
+            self._learn_from(self.data)
         while at.epoch < epochs:
             self._epoch(epochs)
 

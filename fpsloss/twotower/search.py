@@ -10,6 +10,12 @@ GPU_TILE = 2048, 1 << 15
 GROUP = 32
 
 
+def with_prior(vectors: Tensor, prior: Tensor | None = None) -> Tensor:
+    """One more entry, which adds each doc's `prior` to its dot products. A query's is 1."""
+    last = vectors.new_ones(len(vectors)) if prior is None else prior
+    return torch.cat([vectors, last[:, None]], 1)
+
+
 def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`topk`, unsorted. The k best lie in the k groups of the largest maxima, which are cheap."""
     groups = scores.shape[1] // GROUP

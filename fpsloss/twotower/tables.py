@@ -13,6 +13,12 @@ INIT_STD = 0.02
 class IdTower(nn.Embedding):
     """One learned vector for each id. With `sparse=True`, train it with `RowRmsprop` or SGD."""
 
+    gain = 1.0  # of a lookup
+
+    def forward(self, input: Tensor) -> Tensor:
+        vectors = super().forward(input)
+        return vectors if self.gain == 1 else vectors * self.gain
+
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=INIT_STD)
 

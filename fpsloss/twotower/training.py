@@ -1,7 +1,7 @@
 """One optimizer step, and the state that it depends on."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,12 +19,24 @@ WARMUP_STEPS = 50
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+@contextmanager
+def _tf32(device: torch.device) -> Iterator[None]:
+    matmul: Any = (torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda).matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 class Trainer:
     def __init__(self, model: TwoTower, inherited: Mapping[str, int] | None = None) -> None:
         """`inherited`: how many rows of each weight come from an earlier run."""
         self.model, self.config, self.steps = model, model.config, 0
         self.objective = Objective(self.config.loss).to(model.device)
         self.frozen = getattr(model, self.config.freeze) if self.config.freeze else nn.Module()
+        # The vectors of a frozen doc tower may already be indexed, and its prior is part of them.
+        self.fixed_priors = (inherited or {}).get("prior", 0) if self.config.freeze == "doc" else 0
         self.scaler = torch.amp.GradScaler(
             model.device.type, enabled=self.config.precision == "fp16"
         )
@@ -84,7 +96,8 @@ class Trainer:
     def backward(self, batch: Batch) -> Tensor:
         with self.autocast():
             query, doc = self._embed(batch)
-            loss: Tensor = self.objective(query, doc, batch)
+            with _tf32(doc.device) if self.config.precision == "tf32" else nullcontext():
+                loss: Tensor = self.objective(query, doc, batch, self.model)
         self.scaler.scale(loss).backward()
         return loss.detach()
 

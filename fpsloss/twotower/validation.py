@@ -36,8 +36,8 @@ class Validation:
         return len(self.queries)
 
     def score(self, model: TwoTower, doc: Tensor) -> dict[str, float]:
-        query = model.scoring(model.embed_queries(self.queries, self.history))
-        return ranking_metrics(query, model.scoring(doc), self.k, self.seen, self.wanted)
+        query = model.scoring("query", model.embed_queries(self.queries, self.history))
+        return ranking_metrics(query, model.scoring("doc", doc), self.k, self.seen, self.wanted)
 
     def baseline(self) -> dict[str, float]:
         return ranking_metrics(*popularity(self.counts, len(self)), self.k, self.seen, self.wanted)
