@@ -55,7 +55,17 @@ CPU = [
             Case(2000, 1024, BF16, symmetric=True),
             Case(2000, 1024, BF16, reduction="none"),
             Case(700, 4096),
+            Case(700, 4096, BF16),
             Case(700, 4096, BF16, normalize=False),
+            Case(5, 640, BF16, n=30_011, normalize=False),
+            Case(30_011, 640, BF16, n=5, normalize=False),
+            Case(100_000, 72, n=211),
+            Case(1777, 384, precision="high"),
+            Case(1777, 384, autocast=True),
+            Case(1777, 384, autocast=True, normalize=False),
+            Case(333, 56, threads=1),
+            Case(3001, 100, threads=1),
+            Case(1777, 384, BF16, threads=1),
         ]
     ),
 ]

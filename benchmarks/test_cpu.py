@@ -35,12 +35,13 @@ def test_forward_and_backward(benchmark: Any, row: goals.Row) -> None:
         others = {}
     if row.group == "interfaces":
         others = others | INTERFACES
-    race = Race(row.case, CPU, {"fpsloss": peers.ours(), **others})
-    assert race.results["fpsloss"].failure is None
-    rounds = 21 if row.case.flops < 1e10 else 7
-    benchmark.pedantic(
-        lambda: race.lap(["fpsloss"]), setup=lambda: race.lap(race.runners[1:]), rounds=rounds
-    )
+    rounds = 21 if row.case.flops < 1e10 else 7 if row.case.flops < 1e11 else 3
+    with row.case.settings():
+        race = Race(row.case, CPU, {"fpsloss": peers.ours(), **others})
+        assert race.results["fpsloss"].failure is None
+        benchmark.pedantic(
+            lambda: race.lap(["fpsloss"]), setup=lambda: race.lap(race.runners[1:]), rounds=rounds
+        )
     benchmark.extra_info["ms a step"] = {
         name: race.results[name].seconds * 1e3 for name in race.runners
     }

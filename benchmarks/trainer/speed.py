@@ -32,7 +32,6 @@ from fpsloss.twotower.tables import RowRmsprop
 from fpsloss.twotower.training import Trainer
 
 TASTES = 50
-torch.set_num_threads(1)
 
 
 def synthetic(rows: int) -> pd.DataFrame:
@@ -83,6 +82,7 @@ def shares(seconds: Counter[str]) -> str:
 
 
 def against_eager() -> None:
+    torch.set_num_threads(1)
     for batch_size in 256, 1024, 4096:
         frame, rates, split = synthetic(min(100 * batch_size, 50_000)), {False: [], True: []}, ""
         for eager in [False, True] * 3:
@@ -98,6 +98,7 @@ def against_eager() -> None:
 
 
 def _one_size(folder: Path) -> str:
+    torch.set_num_threads(1)
     start = time.process_time()
     with step_parts() as seconds:
         train(

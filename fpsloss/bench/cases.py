@@ -1,5 +1,7 @@
 """What is timed: a shape, some options, and seeded inputs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,9 @@ class Case:
     normalize: bool = True
     reduction: str = "mean"
     sigmoid: bool = False  # SigLIP's loss at its start, or once trained
+    autocast: bool = False  # to bf16
+    precision: str = "highest"  # torch's float32 matmul precision
+    threads: int | None = None
 
     @property
     def docs(self) -> int:
@@ -42,6 +47,9 @@ class Case:
             "trained": self.trained,
             "dot": not self.normalize,
             self.reduction: self.reduction != "mean",
+            "autocast": self.autocast,
+            f"{self.precision} precision": self.precision != "highest",
+            f"threads={self.threads}": self.threads is not None,
         }
         return " ".join(part for part, shown in parts.items() if shown)
 
@@ -49,6 +57,18 @@ class Case:
     def flops(self) -> float:
         """Of the three products that a forward and backward cannot do without."""
         return 6.0 * self.m * self.docs * self.d
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """Torch's global switches, as this case has them."""
+        threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+        torch.set_num_threads(self.threads or threads)
+        torch.set_float32_matmul_precision(self.precision)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.set_float32_matmul_precision(precision)
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """query, doc, and the options beyond the scale that are not at their defaults."""

@@ -62,7 +62,10 @@ class Race:
         return self.results
 
     def _enter(self, name: str, build: Builder, reference: tuple[Tensor, ...] | None) -> None:
-        step = _step(build(self.case, self.options), self.query, self.doc)
+        loss = build(self.case, self.options)
+        if self.case.autocast:
+            loss = torch.autocast(self.device.type, torch.bfloat16)(loss)
+        step = _step(loss, self.query, self.doc)
         outputs, result = step(), self.results[name]
         if reference is not None:
             pairs = list(zip(outputs, reference, strict=True))
