@@ -55,7 +55,9 @@ class _Pool(torch.autograd.Function):
 
 
 def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-    return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
+    # Given only check_invariants=False, torch 2.11 warns.
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_coo_tensor(rows[None], values, shape)
 
 
 def distinct_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
