@@ -79,7 +79,8 @@ class Schedule:
 
     def _learn_from(self, rows: Interactions) -> None:
         self.batches = Batches(rows, self.config, self.old, ranks.size())
-        self.trainer.model.set_prior(rows.positives().doc_counts(), self.trainer.fixed_priors)
+        counts = torch.bincount(self.batches.history.values, minlength=len(rows.doc_ids))
+        self.trainer.model.set_prior(counts, self.trainer.fixed_priors)
 
     def run(self) -> None:
         config, at, most = self.config, self.at, self.config.epochs or 1
